@@ -1,0 +1,1 @@
+"""Device code and the weight layouts that it reads."""

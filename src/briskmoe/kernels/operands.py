@@ -1,0 +1,37 @@
+"""The tensors that kernels work on."""
+
+from typing import NamedTuple
+
+import torch
+
+from briskmoe.kernels.specs import LayerSpec
+
+
+class PackedStack(NamedTuple):
+    """The tensors of one `StackSpec`. Only `kernels.packing` knows their layout."""
+
+    codes: torch.Tensor
+    row_scale: torch.Tensor | None
+    group_scale: torch.Tensor | None
+    zero_point: torch.Tensor | None
+    bias: torch.Tensor | None  # [E, N], as given
+
+
+class Layer(NamedTuple):
+    spec: LayerSpec
+    up: PackedStack
+    down: PackedStack
+    input_scale: torch.Tensor | None = None  # static activation scales, float32 [1]
+    intermediate_scale: torch.Tensor | None = None
+
+
+class Batch(NamedTuple):
+    """One call's tensors: contiguous, on one device, with `x` and `out` aligned to 16 bytes."""
+
+    x: torch.Tensor  # [T, H]: bf16, fp16, or FP8 with `x_scale`
+    weights: torch.Tensor  # [T, k] float32
+    ids: torch.Tensor  # [T, k] int32 or int64
+    out: torch.Tensor  # [T, H] bf16 or fp16; does not overlap the inputs
+    x_scale: torch.Tensor | None = None  # float32 [T or 1, G]; G divides H into equal groups
+    expert_map: torch.Tensor | None = None  # int32 or int64 [global experts]
+    row_count: torch.Tensor | None = None  # int32 [1]; later rows come out as zeros

@@ -1,0 +1,92 @@
+"""What kernels are compiled for: hashable descriptions that hold no tensors."""
+
+from dataclasses import dataclass
+
+from briskmoe.activation import Activation
+
+ROWS = "rows"  # row-major, read by the portable kernels
+FRAGMENTS = "fragments"  # tensor-core register order, read by the Hopper kernels
+
+DIRECT = "direct"  # each slot reads its expert, straight from the ids
+SMALL_BATCH = "small_batch"  # each distinct expert is read once; kernels find the groups themselves
+GROUPED = "grouped"  # slots are sorted by expert first
+PATHS = (DIRECT, SMALL_BATCH, GROUPED)
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """A packed stack of matrices. A weight is code × group scale × row scale."""
+
+    format: str
+    element: str  # bf16, fp16, e4m3fn, e4m3fnuz, e2m1 or int4
+    experts: int
+    rows: int
+    columns: int
+    gated: bool
+    layout: str
+    group: int = 0  # columns that share a scale; 0 if the scale is constant along a row
+    group_rows: int = 1  # rows that share a group's scale
+    scale_dtype: str = ""  # of the scales as they were given
+    zero_points: bool = False
+    bias_dtype: str = ""
+    folds_to_fp8: bool = False  # the layout's FP8 product is exact for these values
+
+    @property
+    def bits(self) -> int:
+        return {"bf16": 16, "fp16": 16, "e2m1": 4, "int4": 4}.get(self.element, 8)
+
+    @property
+    def outputs(self) -> int:
+        """Columns of the result, after gate and up have been merged."""
+        return self.rows // 2 if self.gated else self.rows
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    up: StackSpec
+    down: StackSpec
+    activation: Activation
+    weight_on_input: bool = False
+    static_scales: bool = False
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How one matrix product is cut into programs."""
+
+    rows: int  # of the weights
+    tokens: int
+    depth: int  # columns of the weights in one step
+    warps: int
+    stages: int  # steps in flight
+    split: int = 1  # ways in which the columns are divided
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.tokens}x{self.depth}w{self.warps}s{self.stages}k{self.split}"
+
+
+@dataclass(frozen=True)
+class Stage:
+    precision: str  # of the activations that enter the product: a16, a8 or a4
+    tile: Tile
+
+    @property
+    def name(self) -> str:
+        return f"{self.precision}-{self.tile.name}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The kernels that serve a call. A dense product has no `down`."""
+
+    path: str
+    up: Stage
+    down: Stage | None = None
+    atomic: bool = False  # the down stage adds into the output, in no fixed order
+
+    @property
+    def name(self) -> str:
+        """Identifies the plan in tuned tables."""
+        stages = (stage.name for stage in (self.up, self.down) if stage)
+        return "/".join([self.path, *stages, *["atomic"] * self.atomic])

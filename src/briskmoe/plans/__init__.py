@@ -1,0 +1,1 @@
+"""Problem and device in, one plan out."""
