@@ -90,3 +90,21 @@ class Plan:
         """Identifies the plan in tuned tables."""
         stages = (stage.name for stage in (self.up, self.down) if stage)
         return "/".join([self.path, *stages, *["atomic"] * self.atomic])
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """How logits become ids and weights.
+
+    Groups are ranked by their best score, or with a correction bias by the sum of their best two.
+    The bias decides the choice only; the weights are made from the scores without it.
+    """
+
+    top_k: int
+    scoring: str = "softmax"  # or sigmoid
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = True
+    scale: float = 1.0
+    shared_experts: int = 0  # appended to every row as ids E, E + 1, ...
+    shared_weight: float = 1.0
