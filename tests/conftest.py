@@ -1,0 +1,72 @@
+"""Without a GPU, kernels run in Triton's interpreter. With one, a fault in a test spares the others."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+GPU_TEST_SECONDS = 240
+ROOT = Path(__file__).parent.parent
+
+if not HAS_GPU and importlib.util.find_spec("triton"):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is being imported
+    from support import interpreter
+
+    interpreter.mend()
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of golden vectors, checkpoints and tables that are kept outside the repository."""
+    folder = Path(os.environ.get("BRISKMOE_TEST_DATA") or ROOT.parent / "shared")
+    if not (folder / "golden").is_dir():
+        pytest.skip(f"no test data in {folder}; set BRISKMOE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def child_env():
+    """The environment for a child process that imports this briskmoe and really compiles kernels."""
+    package = Path(importlib.util.find_spec("briskmoe").submodule_search_locations[0])
+    paths = [str(package.parent.resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return env | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        if not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif not item.get_closest_marker("timeout"):
+            # A signal cannot interrupt a wait for a kernel that hangs.
+            item.add_marker(pytest.mark.timeout(GPU_TEST_SECONDS, method="thread"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    result = yield
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # blames a fault on the test whose kernel caused it
+        torch.cuda.empty_cache()  # the other workers share this GPU
+    return result
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logreport(report):
+    """After a device fault every later call fails, so the process ends once the failure is reported."""
+    if not (report.failed and torch.cuda.is_initialized()):
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # xdist starts another worker for the remaining tests
+        pytest.exit(f"{report.nodeid} broke the GPU context; with `-n 1` the other tests still run", 1)

@@ -1,0 +1,1 @@
+"""Helpers that the tests share. Nothing here is imported by the library."""
