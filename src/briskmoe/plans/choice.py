@@ -1,0 +1,61 @@
+"""The one plan that a call gets: a tuned row if a legal one exists, else the rules' first choice."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+from briskmoe.kernels.specs import Plan
+from briskmoe.kernels.target import Target
+from briskmoe.plans import tables
+from briskmoe.plans.candidates import candidates
+from briskmoe.plans.problem import DenseProblem, MoeProblem
+from briskmoe.plans.shape import key_of
+from briskmoe.plans.table_file import Row
+
+
+class Choice(NamedTuple):
+    plan: Plan
+    origin: str  # why, in words; begins with "rules", "user table", "prebuilt table" or "shipped table"
+
+
+_warned_files: set[str] = set()
+
+
+@functools.cache
+def choose(problem: MoeProblem | DenseProblem, target: Target) -> Choice:
+    """Raises ValueError if no kernel serves `problem`. Never times or compiles anything."""
+    plans = candidates(problem, target)
+    key = key_of(problem)
+    if not plans:
+        work = f"{key.format} with precision {key.precision} at up to {problem.bucket} tokens on {target.arch}"
+        if problem.path:
+            raise ValueError(f"path: got {problem.path!r}, which cannot serve {work}; expected None or another")
+        raise ValueError(f"no kernel serves {work}")
+    found = tables.rows_for(key, problem.bucket, target)
+    if key.atomic and not plans[0].atomic:  # nothing is gained by the permission, so the usual rows apply
+        found += tables.rows_for(key._replace(atomic=False), problem.bucket, target)
+    by_name = {plan.name: plan for plan in plans} if found else {}
+    reason = "no table has a row for this shape and bucket"
+    for source, row in found:
+        if row.plan in by_name:
+            borrowed = f", borrowed from {row.card}" if tables.is_borrowed(row, target) else ""
+            return Choice(by_name[row.plan], f"{source} table{borrowed}: {row.place}")
+        reason = f"the plan at {row.place} is not legal for this call"
+        # The other sources are checked when they are made; there the layer's own values are the cause.
+        if source == tables.USER and problem.path is None:
+            _warn_once(row)
+    return Choice(plans[0], f"rules: {reason}")
+
+
+def _warn_once(row: Row) -> None:
+    file = row.place.rpartition(", line ")[0]
+    if file not in _warned_files:
+        _warned_files.add(file)
+        warnings.warn(
+            f"{row.place}: skipping {row.plan!r}, which is not a legal plan for this layer in this release; "
+            "`briskmoe info --check` lists such rows",
+            stacklevel=1,
+        )
+
+
+tables.on_change += [choose.cache_clear, _warned_files.clear]

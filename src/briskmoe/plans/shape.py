@@ -1,0 +1,144 @@
+"""A layer described without its tensors, as presets, shape lists and tuned tables name it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from briskmoe.activation import Activation
+from briskmoe.plans.problem import DenseProblem, MoeProblem
+
+MOE, DENSE = "moe", "dense"
+PRECISIONS = ("a16", "a8", "a4")
+MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH = 4096, 64, 65536
+
+
+class FormatDefaults(NamedTuple):
+    elements: tuple[str, ...]  # the first is the usual one
+    scale_dtypes: tuple[str, ...]
+    group: int  # 0 where the format leaves no choice
+    precision: str
+
+
+FP8, FLOATS = ("e4m3fn", "e4m3fnuz"), ("float32", "bfloat16", "float16")
+FORMATS = {
+    "unquantized": FormatDefaults(("bf16", "fp16"), ("",), 0, "a16"),
+    "fp8_tensor": FormatDefaults(FP8, FLOATS, 0, "a8"),
+    "fp8_channel": FormatDefaults(FP8, FLOATS, 0, "a8"),
+    "fp8_block": FormatDefaults(FP8, (*FLOATS, "uint8"), 128, "a8"),
+    "mxfp8": FormatDefaults(FP8, ("uint8",), 0, "a8"),
+    "mxfp4": FormatDefaults(("e2m1",), ("uint8",), 0, "a16"),
+    "nvfp4": FormatDefaults(("e2m1",), ("float8_e4m3fn",), 0, "a16"),
+    "int4_group": FormatDefaults(("int4",), ("bfloat16", "float16", "float32"), 32, "a16"),
+    "int4_channel": FormatDefaults(("int4",), FLOATS, 0, "a16"),
+}
+
+
+class ShapeKey(NamedTuple):
+    """What a tuned plan depends on. Layers that differ only in other ways share their rows."""
+
+    kind: str
+    format: str
+    group: int
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    gated: bool
+    precision: str
+    atomic: bool
+
+
+class ShapeError(ValueError):
+    """One field of a `Shape` is wrong."""
+
+    def __init__(self, field: str, got: object, expected: str) -> None:
+        super().__init__(f"{field}: got {got!r}, expected {expected}")
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One GPU's share of a layer. Empty fields take the format's usual value.
+
+    A dense product has `hidden` inputs (K) and `intermediate` outputs (N).
+    """
+
+    format: str
+    hidden: int
+    intermediate: int
+    experts: int = 1
+    top_k: int = 1
+    precision: str = ""
+    kind: str = MOE
+    group: int = 0  # int4_group: columns to a scale; fp8_block: the side of a block
+    gated: bool = True
+    atomic: bool = False
+    # The rest changes which kernels are compiled, but not which table rows apply.
+    activation: Activation = dataclasses.field(default_factory=Activation)
+    element: str = ""
+    scale_dtype: str = ""
+    bias_dtype: str = ""
+    zero_points: bool = False
+    weight_on_input: bool = False
+    static_scales: bool = False
+    dtype: str = "bfloat16"  # of the activations
+
+    def __post_init__(self) -> None:
+        self._require("format", tuple(FORMATS))
+        usual = FORMATS[self.format]
+        filled = {
+            "precision": self.precision or usual.precision,
+            "group": (self.group or usual.group) if usual.group else 0,
+            "element": self.element or usual.elements[0],
+            "scale_dtype": self.scale_dtype or usual.scale_dtypes[0],
+            "gated": self.gated and self.kind == MOE,
+        }
+        for field, value in filled.items():
+            object.__setattr__(self, field, value)
+        self._require("kind", (MOE, DENSE))
+        self._require("precision", PRECISIONS)
+        self._require("element", usual.elements)
+        self._require("scale_dtype", usual.scale_dtypes)
+        self._require("bias_dtype", ("", *FLOATS))
+        self._require("dtype", ("bfloat16", "float16"))
+        if self.zero_points and self.format != "int4_group":
+            raise ShapeError("zero_points", 1, f"0 for {self.format}")
+        is_moe = self.kind == MOE
+        limits = {
+            "hidden": MAX_WIDTH,
+            "intermediate": MAX_WIDTH,
+            "experts": MAX_EXPERTS if is_moe else 1,
+            "top_k": MAX_TOP_K if is_moe else 1,
+        }
+        for field, most in limits.items():
+            if not 1 <= getattr(self, field) <= most:
+                raise ShapeError(field, getattr(self, field), f"1 to {most}")
+        if not 0 <= self.group <= MAX_WIDTH:
+            raise ShapeError("group", self.group, f"1 to {MAX_WIDTH}")
+
+    def _require(self, field: str, allowed: tuple[str, ...]) -> None:
+        if getattr(self, field) not in allowed:
+            raise ShapeError(field, getattr(self, field), f"one of {', '.join(map(repr, allowed))}")
+
+    @property
+    def key(self) -> ShapeKey:
+        return ShapeKey(*(getattr(self, field) for field in ShapeKey._fields))
+
+    def __str__(self) -> str:
+        format = f"{self.format}({self.group})" if self.group else self.format
+        if self.kind == DENSE:
+            return f"{format} dense N={self.intermediate} K={self.hidden} {self.precision}"
+        sizes = f"H={self.hidden} I={self.intermediate} E={self.experts} k={self.top_k}"
+        notes = ["ungated"] * (not self.gated) + ["atomic"] * self.atomic
+        return " ".join([format, sizes, self.precision, *notes])
+
+
+def key_of(problem: MoeProblem | DenseProblem) -> ShapeKey:
+    """The key under which tables hold plans for `problem`."""
+    if isinstance(problem, DenseProblem):
+        kind, stack, top_k, atomic = DENSE, problem.stack, 1, False
+    else:
+        kind, stack, top_k, atomic = MOE, problem.layer.up, problem.top_k, problem.atomic
+    group = stack.group if FORMATS[stack.format].group else 0
+    sizes = (stack.columns, stack.outputs, stack.experts, top_k)
+    return ShapeKey(kind, stack.format, group, *sizes, stack.gated, problem.precision, atomic)

@@ -1,0 +1,109 @@
+"""The tuned rows that this process knows, merged in memory. Nothing here writes a file."""
+
+import functools
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from briskmoe.kernels.target import Target
+from briskmoe.plans.shape import ShapeKey
+from briskmoe.plans.table_file import NotATableError, Row, card_key, fastest_rows, read_table
+
+ENVIRONMENT_VARIABLE = "BRISKMOE_TABLES"
+SHIPPED_FOLDER = Path(__file__).parent / "shipped"
+USER, PREBUILT, SHIPPED = "user", "prebuilt", "shipped"
+
+Index = dict[tuple[str, ShapeKey, int], list[Row]]
+
+on_change: list[Callable[[], None]] = []  # whoever caches a plan registers here to forget it
+
+
+def load_tables(*paths: str | os.PathLike[str]) -> int:
+    """Use the tuned tables in these files or folders from now on, and return the number of rows.
+
+    They win over shipped tables and over those loaded earlier. A bad file raises ValueError with its
+    line and column, and then nothing is loaded. Graphs that are already captured keep their plans.
+    """
+    for path in paths:
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"paths: got {type(path).__name__}, expected a str or a path for each table")
+    tables = [read_tables(Path(path)) for path in paths]
+    for rows in tables:
+        add_rows(USER, rows)
+    return sum(map(len, tables))
+
+
+def read_tables(path: Path) -> list[Row]:
+    """The rows of a table, or of a folder's tables. Shape lists in a folder are passed over."""
+    if not path.is_dir():
+        return read_table(path)
+    rows: list[Row] = []
+    for file in sorted(path.iterdir()):
+        if file.suffix.casefold() == ".csv" and not file.name.startswith((".", "~$")):
+            try:
+                rows += read_table(file)
+            except NotATableError:
+                continue
+    return rows
+
+
+def add_rows(source: str, rows: Iterable[Row]) -> None:
+    _insert(_indexes()[source], rows)
+    _notify()
+
+
+def reset() -> None:
+    """Forget what was loaded; the environment and the shipped tables are read again when needed."""
+    _indexes.cache_clear()
+    _notify()
+
+
+def rows_for(key: ShapeKey, bucket: int, target: Target) -> list[tuple[str, Row]]:
+    """The rows that may serve, best first: this card's own, then those of its architecture."""
+    found = [
+        (source, row)
+        for source, index in _indexes().items()
+        for row in index.get((target.arch, key, bucket), ())
+    ]
+    # Sorting is stable, so within each half the order of the sources holds.
+    return sorted(found, key=lambda found: (is_borrowed(found[1], target), _precedence(*found)))
+
+
+def is_borrowed(row: Row, target: Target) -> bool:
+    return card_key(row.card) not in ("", card_key(target.card))
+
+
+def known_rows() -> list[tuple[str, Row]]:
+    return [(source, row) for source, index in _indexes().items() for rows in index.values() for row in rows]
+
+
+def _precedence(source: str, row: Row) -> int:
+    """A bundle's row for any card yields to its row for this card, but not to a shipped one."""
+    return {USER: 0, PREBUILT: 1 if row.card else 2, SHIPPED: 3}[source]
+
+
+@functools.cache
+def _indexes() -> dict[str, Index]:
+    indexes: dict[str, Index] = {source: defaultdict(list) for source in (USER, PREBUILT, SHIPPED)}
+    if SHIPPED_FOLDER.is_dir():
+        _insert(indexes[SHIPPED], read_tables(SHIPPED_FOLDER))
+    # As in PATH, the first entry wins.
+    for entry in reversed(os.environ.get(ENVIRONMENT_VARIABLE, "").split(os.pathsep)):
+        try:
+            _insert(indexes[USER], read_tables(Path(entry).expanduser()) if entry else ())
+        except (OSError, ValueError) as error:  # this runs inside a forward call, which must go on
+            warnings.warn(f"{ENVIRONMENT_VARIABLE}: ignoring {entry}: {error}", stacklevel=1)
+    return indexes
+
+
+def _insert(index: Index, rows: Iterable[Row]) -> None:
+    for row in sorted(fastest_rows(rows), key=lambda row: row.card, reverse=True):
+        rivals = index[row.arch, row.shape.key, row.bucket]
+        rivals[:] = [row, *(rival for rival in rivals if rival.key != row.key)]
+
+
+def _notify() -> None:
+    for forget in on_change:
+        forget()

@@ -1,0 +1,1 @@
+"""Finding the fastest plan by measurement."""

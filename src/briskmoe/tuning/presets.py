@@ -1,0 +1,38 @@
+"""One GPU's share of the layers of well-known models."""
+
+from dataclasses import replace
+
+from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.plans.shape_cells import activation_named
+
+
+def _at_a16_and_a8(shape: Shape) -> tuple[Shape, ...]:
+    return replace(shape, precision="a16"), replace(shape, precision="a8")
+
+
+def _glm5(format: str, intermediate: int) -> Shape:
+    return Shape(format, 6144, intermediate, experts=257, top_k=9)  # with the shared expert
+
+
+_GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=activation_named("swiglu"), bias_dtype="bfloat16")
+_GLM5_PRODUCTS = ((6144, 4096), (2624, 6144), (4096, 2048), (7168, 512))
+
+# A preset's first shape has the format's usual precision.
+PRESETS: dict[str, tuple[Shape, ...]] = {
+    "qwen3.5-fp8": (Shape("fp8_channel", 4096, 128, 512, 10),),
+    "glm5-fp8": (_glm5("fp8_channel", 512),),
+    "glm5-mxfp8": (_glm5("mxfp8", 512),),
+    "glm5-mxfp4": _at_a16_and_a8(_glm5("mxfp4", 512)),
+    "gptoss-mxfp4": _at_a16_and_a8(Shape("mxfp4", 3072, 3072, 128, 4)),
+    "dsv3-fp8block": (Shape("fp8_block", 7168, 256, 257, 9),),
+    "kimi-int4": _at_a16_and_a8(Shape("int4_group", 7168, 256, 384, 8)),
+    "qwen3-bf16": (Shape("unquantized", 4096, 384, 128, 8),),
+    "glm5-fp8-i256": (_glm5("fp8_channel", 256),),
+    "glm5-mxfp8-i256": (_glm5("mxfp8", 256),),
+    "glm5-mxfp4-i256": _at_a16_and_a8(_glm5("mxfp4", 256)),
+    "glm5-dense": tuple(Shape("fp8_channel", k, n, kind=DENSE) for n, k in _GLM5_PRODUCTS),
+    "gptoss-120b": _at_a16_and_a8(_GPT_OSS),
+}
+
+# The layers that speed is reported on, and that shipped tables cover.
+HEADLINE = tuple(PRESETS)[:8]
