@@ -27,9 +27,13 @@ def choose(problem: MoeProblem | DenseProblem, target: Target) -> Choice:
     plans = candidates(problem, target)
     key = key_of(problem)
     if not plans:
-        work = f"{key.format} with precision {key.precision} at up to {problem.bucket} tokens on {target.arch}"
+        work = (
+            f"{key.format} with precision {key.precision} at up to {problem.bucket} tokens on {target.arch}"
+        )
         if problem.path:
-            raise ValueError(f"path: got {problem.path!r}, which cannot serve {work}; expected None or another")
+            raise ValueError(
+                f"path: got {problem.path!r}, which cannot serve {work}; expected None or another"
+            )
         raise ValueError(f"no kernel serves {work}")
     found = tables.rows_for(key, problem.bucket, target)
     if key.atomic and not plans[0].atomic:  # nothing is gained by the permission, so the usual rows apply

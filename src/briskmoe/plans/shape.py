@@ -5,31 +5,30 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from briskmoe.activation import Activation
+from briskmoe.arguments import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
+from briskmoe.formats.names import PRECISIONS, default_precision
 from briskmoe.plans.problem import DenseProblem, MoeProblem
 
 MOE, DENSE = "moe", "dense"
-PRECISIONS = ("a16", "a8", "a4")
-MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH = 4096, 64, 65536
 
 
 class FormatDefaults(NamedTuple):
     elements: tuple[str, ...]  # the first is the usual one
     scale_dtypes: tuple[str, ...]
     group: int  # 0 where the format leaves no choice
-    precision: str
 
 
 FP8, FLOATS = ("e4m3fn", "e4m3fnuz"), ("float32", "bfloat16", "float16")
 FORMATS = {
-    "unquantized": FormatDefaults(("bf16", "fp16"), ("",), 0, "a16"),
-    "fp8_tensor": FormatDefaults(FP8, FLOATS, 0, "a8"),
-    "fp8_channel": FormatDefaults(FP8, FLOATS, 0, "a8"),
-    "fp8_block": FormatDefaults(FP8, (*FLOATS, "uint8"), 128, "a8"),
-    "mxfp8": FormatDefaults(FP8, ("uint8",), 0, "a8"),
-    "mxfp4": FormatDefaults(("e2m1",), ("uint8",), 0, "a16"),
-    "nvfp4": FormatDefaults(("e2m1",), ("float8_e4m3fn",), 0, "a16"),
-    "int4_group": FormatDefaults(("int4",), ("bfloat16", "float16", "float32"), 32, "a16"),
-    "int4_channel": FormatDefaults(("int4",), FLOATS, 0, "a16"),
+    "unquantized": FormatDefaults(("bf16", "fp16"), ("",), 0),
+    "fp8_tensor": FormatDefaults(FP8, FLOATS, 0),
+    "fp8_channel": FormatDefaults(FP8, FLOATS, 0),
+    "fp8_block": FormatDefaults(FP8, (*FLOATS, "uint8"), 128),
+    "mxfp8": FormatDefaults(FP8, ("uint8",), 0),
+    "mxfp4": FormatDefaults(("e2m1",), ("uint8",), 0),
+    "nvfp4": FormatDefaults(("e2m1",), ("float8_e4m3fn",), 0),
+    "int4_group": FormatDefaults(("int4",), ("bfloat16", "float16", "float32"), 32),
+    "int4_channel": FormatDefaults(("int4",), FLOATS, 0),
 }
 
 
@@ -53,7 +52,7 @@ class ShapeError(ValueError):
 
     def __init__(self, field: str, got: object, expected: str) -> None:
         super().__init__(f"{field}: got {got!r}, expected {expected}")
-        self.field = field
+        self.field, self.expected = field, expected
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Shape:
         self._require("format", tuple(FORMATS))
         usual = FORMATS[self.format]
         filled = {
-            "precision": self.precision or usual.precision,
+            "precision": self.precision or default_precision(self.format),
             "group": (self.group or usual.group) if usual.group else 0,
             "element": self.element or usual.elements[0],
             "scale_dtype": self.scale_dtype or usual.scale_dtypes[0],

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from briskmoe.activation import NAMES as ACTIVATIONS
 from briskmoe.activation import Activation
 from briskmoe.plans.shape import DENSE, MOE, Shape, ShapeError, ShapeKey
 from briskmoe.plans.sheet import Record
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu", "situv2")
 ACTIVATION_NUMBERS = ("limit", "alpha", "beta", "linear_beta")
 WORDS = ("format", "precision", "element", "scale_dtype", "bias_dtype", "dtype")
 FLAGS = ("gated", "atomic", "zero_points", "weight_on_input", "static_scales")
@@ -19,29 +19,17 @@ DETAIL_COLUMNS = (
 )
 
 
-def activation_named(name: str, **numbers: float | None) -> Activation:
-    """The activation with the defaults that `Experts` gives it."""
-    given: dict[str, Any] = {field: value for field, value in numbers.items() if value is not None}
-    if name == "swiglu":
-        given.setdefault("limit", 7.0)
-    return Activation(name, **given)
-
-
 def located(record: Record, build: Callable[[], Shape], columns: Mapping[str, str] | None = None) -> Shape:
     """`build()`, with a wrong field blamed on its cell. `columns` names those called otherwise."""
     try:
         return build()
     except ShapeError as error:
         column = (columns or {}).get(error.field, error.field)
-        raise record.error(column, str(error).rpartition(", expected ")[2]) from None
+        raise record.error(column, error.expected) from None
 
 
 def read_shape(record: Record) -> Shape:
     kind = record.word("kind") or MOE
-    activation = record.word("activation") or "silu"
-    if activation not in ACTIVATIONS:
-        raise record.error("activation", f"one of {', '.join(ACTIVATIONS)}")
-    numbers = {name: record.number(name) for name in ACTIVATION_NUMBERS}
     fields: dict[str, Any] = {
         **{name: record.word(name) for name in WORDS},
         **{name: record.flag(name, default=name == "gated") for name in FLAGS},
@@ -50,15 +38,29 @@ def read_shape(record: Record) -> Shape:
         "kind": kind,
         "group": record.integer("group", 0),
         "dtype": record.word("dtype") or "bfloat16",
-        "activation": activation_named(activation, **numbers),
+        "activation": _read_activation(record),
     }
     return located(record, lambda: Shape(**fields))
+
+
+def _read_activation(record: Record) -> Activation:
+    name = record.word("activation") or "silu"
+    if name not in ACTIVATIONS:
+        raise record.error("activation", f"one of {', '.join(ACTIVATIONS)}")
+    activation = Activation(name)
+    for column in ACTIVATION_NUMBERS:
+        given: dict[str, Any] = {column: record.number(column)}
+        try:
+            activation = dataclasses.replace(activation, **given) if given[column] else activation
+        except ValueError:
+            raise record.error(column, f"an empty cell with {name}") from None
+    return activation
 
 
 def shape_cells(shape: Shape) -> dict[str, str]:
     """The cells of `shape`. Details that have their usual value are empty."""
     usual = _values(Shape(**shape.key._asdict()))
-    usual.update(_activation_values(activation_named(shape.activation.name)), activation="silu")
+    usual.update(_activation_values(Activation(shape.activation.name)), activation="silu")
     return {
         column: _cell(value) if column in KEY_COLUMNS or value != usual[column] else ""
         for column, value in _values(shape).items()

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from briskmoe.activation import Activation
 from briskmoe.plans.shape import DENSE, Shape
-from briskmoe.plans.shape_cells import activation_named
 
 
 def _at_a16_and_a8(shape: Shape) -> tuple[Shape, ...]:
@@ -14,7 +14,7 @@ def _glm5(format: str, intermediate: int) -> Shape:
     return Shape(format, 6144, intermediate, experts=257, top_k=9)  # with the shared expert
 
 
-_GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=activation_named("swiglu"), bias_dtype="bfloat16")
+_GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=Activation("swiglu"), bias_dtype="bfloat16")
 _GLM5_PRODUCTS = ((6144, 4096), (2624, 6144), (4096, 2048), (7168, 512))
 
 # A preset's first shape has the format's usual precision.

@@ -1,0 +1,102 @@
+"""The options with which tune, prebuild and info are told about layers."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from briskmoe.formats.names import FORMATS, PRECISIONS
+from briskmoe.plans.problem import bucket_of
+from briskmoe.plans.shape import MOE
+from briskmoe.tuning.model_shape import read_model_shape
+from briskmoe.tuning.presets import HEADLINE, PRESETS
+from briskmoe.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
+
+PRESET_SETS = {"headline": HEADLINE, "all": tuple(PRESETS)}
+
+
+def whole_number(most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and len(text) < 20 and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"got {text[:40]!r}; expected a whole number from 1 to {most}")
+        return int(text)
+
+    return parse
+
+
+def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -> None:
+    group = parser.add_argument_group("layers")
+    add = group.add_argument
+    names = [*PRESETS, *PRESET_SETS]
+    add(
+        "--preset",
+        choices=names,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help=", ".join(names),
+    )
+    add(
+        "--shapes",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="FILE",
+        help="CSV shape lists or tuned tables, briskmoe's or AITER's",
+    )
+    add("--config", type=Path, metavar="FILE", help="a Hugging Face config.json, or its folder")
+    add("--tp", type=whole_number(1024), metavar="N", help="with --config: tensor-parallel size")
+    add("--ep", type=whole_number(4096), metavar="N", help="with --config: expert-parallel size")
+    add("--format", choices=FORMATS, metavar="FORMAT", help="with --config: in place of the config's own")
+    add("--fuse-shared", action="store_true", help="with --config: shared experts are among the routed ones")
+    add("--precision", nargs="+", choices=PRECISIONS, help="in place of each layer's own")
+    add("--atomic", action="store_true", help="also cover calls with deterministic=False")
+    if tokens:
+        add(
+            "--tokens",
+            type=whole_number(MAX_TOKENS),
+            nargs="+",
+            metavar="N",
+            help="only the buckets of these token counts (default: those of the shape list, else all 16)",
+        )
+
+
+def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
+    """The layers asked for, under the name of the preset or file that they came from."""
+    lists: dict[str, ShapeList] = {}
+    for name in (name for given in args.preset for name in PRESET_SETS.get(given, [given])):
+        for shape in PRESETS[name]:
+            lists.setdefault(name, ShapeList()).add(shape)
+    for path in args.shapes:
+        found = read_shape_list(path)
+        merged = lists.setdefault(path.stem, ShapeList())
+        merged.unserved += found.unserved
+        for shape, buckets in found.buckets.items():
+            merged.add(shape, tuple(buckets))
+    if args.config:
+        shape = read_model_shape(
+            args.config, tp=args.tp or 1, ep=args.ep or 1, fuse_shared=args.fuse_shared, format=args.format
+        )
+        folder = args.config if args.config.is_dir() else args.config.parent
+        lists.setdefault(f"{folder.resolve().name}-{shape.format}", ShapeList()).add(shape)
+    elif args.tp or args.ep or args.format or args.fuse_shared:
+        raise ValueError("--tp, --ep, --format and --fuse-shared: got one without --config; expected both")
+    return {name: _overridden(shapes, args) for name, shapes in lists.items()}
+
+
+def required_shapes(args: argparse.Namespace) -> dict[str, ShapeList]:
+    if not (lists := shapes_from(args)):
+        raise ValueError("got no layers; expected --preset, --shapes or --config")
+    return lists
+
+
+def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
+    result = ShapeList(unserved=shapes.unserved)
+    asked = tuple(map(bucket_of, getattr(args, "tokens", None) or ()))
+    for shape, buckets in shapes.buckets.items():
+        for precision in args.precision or [shape.precision]:
+            for atomic in (False, True) if args.atomic and shape.kind == MOE else (shape.atomic,):
+                result.add(replace(shape, precision=precision, atomic=atomic), asked or tuple(buckets))
+    return result
