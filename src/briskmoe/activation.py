@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+from briskmoe.arguments import check_choice, check_number
+
+NAMES = ("silu", "gelu", "gelu_tanh", "relu2", "swiglu", "situv2")
+_SWIGLU_LIMIT = 7.0
+_READ_ONLY_BY = {"alpha": "swiglu", "beta": "situv2", "linear_beta": "situv2"}
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -10,7 +16,7 @@ class Activation:
     silu: g·σ(g)·u. gelu, gelu_tanh: gelu(g)·u. relu2: max(g, 0)²·u.
     swiglu: g·σ(alpha·g)·(u + 1). situv2: beta·tanh(g/beta)·σ(g)·linear_beta·tanh(u/linear_beta).
 
-    A layer without a gate leaves out the factor that holds u.
+    A layer without a gate leaves out the factor that holds u. swiglu's limit is 7 unless given.
     """
 
     name: str = "silu"
@@ -18,3 +24,14 @@ class Activation:
     alpha: float = 1.702
     beta: float = 1.0
     linear_beta: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_choice("activation", self.name, NAMES)
+        limit = _SWIGLU_LIMIT if self.limit is None and self.name == "swiglu" else self.limit
+        if limit is not None:
+            object.__setattr__(self, "limit", check_number("limit", limit, positive=True))
+        for parameter, reader in _READ_ONLY_BY.items():
+            value = check_number(parameter, getattr(self, parameter), positive=True)
+            if self.name != reader and value != getattr(Activation, parameter):
+                raise ValueError(f"{parameter}: got {value} with {self.name}; expected it only with {reader}")
+            object.__setattr__(self, parameter, value)

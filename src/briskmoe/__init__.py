@@ -1,0 +1,21 @@
+"""Fused, quantized mixture-of-experts layers for PyTorch."""
+
+from briskmoe import _interim  # noqa: F401
+from briskmoe.activation import Activation
+from briskmoe.experts import Experts
+from briskmoe.explanation import explain
+from briskmoe.linear import LinearWeight, linear
+from briskmoe.moe import fused_moe
+from briskmoe.plans.tables import load_tables
+from briskmoe.routing import route
+
+__all__ = [
+    "Activation",
+    "Experts",
+    "LinearWeight",
+    "explain",
+    "fused_moe",
+    "linear",
+    "load_tables",
+    "route",
+]

@@ -1,0 +1,1 @@
+"""What each number format means, in plain PyTorch."""

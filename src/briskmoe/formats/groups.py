@@ -1,0 +1,121 @@
+"""Quantizers for runs of neighbouring columns. Weights and activations share them.
+
+Each takes [..., K] and returns codes, then scales of shape [..., K / group].
+"""
+
+import math
+
+import torch
+
+from briskmoe.formats.elements import (
+    E2M1_MAX,
+    E8M0_BIAS,
+    E8M0_NAN,
+    INT4_ZERO,
+    decode_scale,
+    divide,
+    encode_e2m1,
+    encode_fp8,
+    pack_nibbles,
+)
+from briskmoe.formats.names import MX_GROUP, NVFP4_GROUP
+
+SCALE_ROUNDINGS = ("up", "even")
+_INT4_MAX = 7
+_NIBBLE_MAX = 15
+_SMALLEST_INT4_RANGE = 1e-6
+
+Quantized = tuple[torch.Tensor, torch.Tensor]
+
+
+def _split(values: torch.Tensor, group: int | None) -> torch.Tensor:
+    return values.unflatten(-1, (-1, group or values.shape[-1]))
+
+
+def _peak(groups: torch.Tensor) -> torch.Tensor:
+    return groups.abs().amax(-1, keepdim=True)
+
+
+def scale_for(peak: torch.Tensor, largest: float) -> torch.Tensor:
+    """The scale that takes `peak` to `largest`; 1 where that would be zero."""
+    scale = divide(peak, largest)
+    return scale.masked_fill(scale == 0, 1)
+
+
+def apply_scale(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Multiplies [..., K] by scales [..., G] that divide K into equal groups."""
+    return (values.unflatten(-1, (scale.shape[-1], -1)) * decode_scale(scale).unsqueeze(-1)).flatten(-2)
+
+
+def quantize_fp8(
+    values: torch.Tensor, dtype: torch.dtype = torch.float8_e4m3fn, group: int | None = None
+) -> Quantized:
+    """FP8 with a float32 scale for each `group` columns, or for each row."""
+    groups = _split(values.float(), group)
+    scale = scale_for(_peak(groups), torch.finfo(dtype).max)
+    return encode_fp8(groups / scale, dtype).flatten(-2), scale.squeeze(-1)
+
+
+def _mx_scale(peak: torch.Tensor, largest: float, mantissa_bits: int, rounding: str) -> torch.Tensor:
+    if rounding == "up":
+        fraction, exponent = torch.frexp(divide(peak, largest))
+        biased = torch.where(fraction == 0, 0, exponent - (fraction == 0.5).int() + E8M0_BIAS)
+    else:
+        # Round the peak to the element's mantissa, then give it the element's top exponent.
+        half_step = 1 << (22 - mantissa_bits)
+        biased = ((peak.view(torch.int32) + half_step) >> 23) - int(math.log2(largest))
+    return torch.where(peak.isfinite(), biased.clamp(0, E8M0_NAN - 1), E8M0_NAN).to(torch.uint8)
+
+
+def quantize_mxfp8(
+    values: torch.Tensor, dtype: torch.dtype = torch.float8_e4m3fn, rounding: str = "up"
+) -> Quantized:
+    groups = _split(values.float(), MX_GROUP)
+    scale = _mx_scale(_peak(groups), torch.finfo(dtype).max, 3, rounding)
+    return encode_fp8(groups / decode_scale(scale), dtype).flatten(-2), scale.squeeze(-1)
+
+
+def quantize_mxfp4(values: torch.Tensor, rounding: str = "up") -> Quantized:
+    groups = _split(values.float(), MX_GROUP)
+    scale = _mx_scale(_peak(groups), E2M1_MAX, 1, rounding)
+    return encode_e2m1((groups / decode_scale(scale)).flatten(-2)), scale.squeeze(-1)
+
+
+def quantize_nvfp4(values: torch.Tensor, global_scale: torch.Tensor) -> Quantized:
+    """`global_scale` broadcasts against the group scales."""
+    groups = _split(values.float(), NVFP4_GROUP)
+    scale = encode_fp8(divide(_peak(groups).squeeze(-1), E2M1_MAX) / global_scale, torch.float8_e4m3fn)
+    step = (scale.float() * global_scale).unsqueeze(-1)
+    return encode_e2m1((groups / step.masked_fill(step == 0, 1)).flatten(-2)), scale
+
+
+def _encode_int4(levels: torch.Tensor) -> torch.Tensor:
+    return pack_nibbles((levels.clamp(-_INT4_MAX, _INT4_MAX) + INT4_ZERO).to(torch.uint8))
+
+
+def quantize_int4_rows(values: torch.Tensor, truncate: bool = False) -> Quantized:
+    values = values.float()
+    scale = scale_for(_peak(values), _INT4_MAX)
+    levels = values / scale
+    return _encode_int4(levels.trunc() if truncate else levels.round()), scale
+
+
+def quantize_int4_groups(values: torch.Tensor, group: int) -> Quantized:
+    """Works in the dtype of `values`, so that the codes fit the scales as they are stored."""
+    groups = _split(values, group)
+    scale = divide(_peak(groups).clamp_min(_SMALLEST_INT4_RANGE), _INT4_MAX)
+    return _encode_int4((groups / scale).round().flatten(-2)), scale.squeeze(-1)
+
+
+def quantize_int4_asymmetric(
+    values: torch.Tensor, group: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, scales in the dtype of `values`, and zero points. Zero stays exact."""
+    groups = _split(values.float(), group)
+    low = groups.amin(-1, keepdim=True).clamp_max(0)
+    high = groups.amax(-1, keepdim=True).clamp_min(0)
+    step = divide(high, _NIBBLE_MAX) - divide(low, _NIBBLE_MAX)  # high - low could overflow
+    scale = step.clamp_min(_SMALLEST_INT4_RANGE / _INT4_MAX).to(values.dtype)
+    zero_point = (-low / scale).round().clamp(0, _NIBBLE_MAX)
+    nibbles = ((groups / scale).round() + zero_point).clamp(0, _NIBBLE_MAX).to(torch.uint8)
+    return pack_nibbles(nibbles.flatten(-2)), scale.squeeze(-1), zero_point.squeeze(-1).to(torch.uint8)
