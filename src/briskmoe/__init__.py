@@ -1,6 +1,5 @@
 """Fused, quantized mixture-of-experts layers for PyTorch."""
 
-from briskmoe import _interim  # noqa: F401
 from briskmoe.activation import Activation
 from briskmoe.experts import Experts
 from briskmoe.explanation import explain
