@@ -35,3 +35,32 @@ class Batch(NamedTuple):
     x_scale: torch.Tensor | None = None  # float32 [T or 1, G]; G divides H into equal groups
     expert_map: torch.Tensor | None = None  # int32 or int64 [global experts]
     row_count: torch.Tensor | None = None  # int32 [1]; later rows come out as zeros
+
+
+class Routing(NamedTuple):
+    """A slot is one choice of one token: number token × k + choice."""
+
+    ids: torch.Tensor
+    weights: torch.Tensor
+    expert_map: torch.Tensor | None
+    row_count: torch.Tensor | None
+    slots: int
+    mapped: int  # length of `expert_map`
+    first_token: int  # of this chunk, in the batch that `row_count` counts
+
+
+class Order(NamedTuple):
+    """The slots that have an expert, sorted by it and cut into tiles."""
+
+    slot_of: torch.Tensor  # [position]
+    position_of: torch.Tensor  # [slot]
+    tiles: torch.Tensor  # [tile, 4]: expert, first position, slots, unused
+    tile_count: torch.Tensor
+    counts: torch.Tensor  # [block of slots, expert]: the sort's own, held while later kernels overlap it
+
+
+class Activations(NamedTuple):
+    """Rows of 16-bit values, of FP8 with float32 scales, or of MXFP4 with e8m0 scales."""
+
+    data: torch.Tensor
+    scales: torch.Tensor | None = None

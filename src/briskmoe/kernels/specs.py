@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from briskmoe.activation import Activation
 
 ROWS = "rows"  # row-major, read by the portable kernels
@@ -11,6 +13,10 @@ DIRECT = "direct"  # each slot reads its expert, straight from the ids
 SMALL_BATCH = "small_batch"  # each distinct expert is read once; kernels find the groups themselves
 GROUPED = "grouped"  # slots are sorted by expert first
 PATHS = (DIRECT, SMALL_BATCH, GROUPED)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class StackSpec:
     layout: str
     group: int = 0  # columns that share a scale; 0 if the scale is constant along a row
     group_rows: int = 1  # rows that share a group's scale
-    scale_dtype: str = ""  # of the scales as they were given
+    scale_dtype: str = ""  # of the group scales
     zero_points: bool = False
     bias_dtype: str = ""
     folds_to_fp8: bool = False  # the layout's FP8 product is exact for these values
@@ -90,6 +96,24 @@ class Plan:
         """Identifies the plan in tuned tables."""
         stages = (stage.name for stage in (self.up, self.down) if stage)
         return "/".join([self.path, *stages, *["atomic"] * self.atomic])
+
+
+@dataclass(frozen=True)
+class Product:
+    """One stage of a plan, as its kernel is compiled."""
+
+    role: str  # up, down or dense
+    stack: StackSpec
+    path: str
+    precision: str
+    tile: Tile
+    dependent: bool  # starts before the preceding kernel has ended
+    top_k: int = 1
+    capacity: int = 0  # slots that a small batch may have
+    activation: Activation | None = None
+    weighted: bool = False  # applies the routing weight
+    input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
+    output_precision: str = "a16"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""The weighted sum of each token's slots, in the order of its choices."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from briskmoe.kernels.launch import Kernel, launch
+from briskmoe.kernels.operands import Order, Routing
+from briskmoe.kernels.slots import await_inputs, local_expert
+from briskmoe.kernels.target import Target
+
+_WIDTH = 1024
+
+
+@dataclass(frozen=True)
+class _Sum:
+    columns: int
+    experts: int
+    top_k: int
+    weighted: bool
+    dependent: bool
+    width: int = _WIDTH
+
+
+def combine(
+    results: torch.Tensor,
+    routing: Routing,
+    order: Order | None,
+    out: torch.Tensor,
+    experts: int,
+    weighted: bool,
+    target: Target,
+) -> None:
+    tokens, columns = out.shape
+    kernel = _kernel(columns, experts, routing.slots // tokens, weighted, target)
+    launch(kernel, (tokens * -(-columns // _WIDTH), 1), results, routing, order and order.position_of, out)
+
+
+@functools.cache
+def _kernel(columns: int, experts: int, top_k: int, weighted: bool, target: Target) -> Kernel:
+    return Kernel(_combine, _Sum(columns, experts, top_k, weighted, target.dependent_launch), target)
+
+
+@triton.jit
+def _combine(
+    results: tl.tensor, routing: Routing, position_of: tl.tensor, out: tl.tensor, S: tl.constexpr
+) -> None:
+    PARTS: tl.constexpr = (S.columns + S.width - 1) // S.width
+    token = tl.program_id(0) // PARTS
+    column = tl.program_id(0) % PARTS * S.width + tl.arange(0, S.width)
+    # The down product is the only kernel that can still be running, and it writes none of these.
+    rows, weights = (), ()
+    for choice in tl.static_range(S.top_k):
+        slot = token * S.top_k + choice
+        if position_of is None:
+            row = tl.where(local_expert(routing, slot, S.top_k, S.experts) >= 0, slot, -1)
+        else:
+            row = tl.load(position_of + slot)
+        rows += (row,)
+        if S.weighted:
+            weights += (tl.where(row >= 0, tl.load(routing.weights + slot), 0.0),)
+    await_inputs(S.dependent)
+    total = tl.zeros([S.width], tl.float32)
+    for choice in tl.static_range(S.top_k):
+        address = results + rows[choice].to(tl.int64) * S.columns + column
+        result = tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32)
+        total += result * weights[choice] if S.weighted else result
+    tl.store(out + token.to(tl.int64) * S.columns + column, total, column < S.columns)

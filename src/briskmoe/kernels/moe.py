@@ -1,0 +1,137 @@
+"""The launches of one MoE layer, in order."""
+
+import functools
+
+import torch
+
+from briskmoe.kernels.combine import combine
+from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
+from briskmoe.kernels.prepare import empty_activations, prepare
+from briskmoe.kernels.products import ProductRunner, runner_for
+from briskmoe.kernels.sort import sort_slots
+from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, LayerSpec, Plan, Product
+from briskmoe.kernels.target import Target
+
+_SCRATCH_LIMIT = 3 << 29
+_LONGEST_CHUNK = 1 << 15
+
+
+def run_moe(layer: Layer, batch: Batch, plan: Plan, target: Target) -> None:
+    """Fill `batch.out`. There is at least one token."""
+    tokens, top_k = batch.ids.shape
+    capacity = max(top_k << (tokens - 1).bit_length(), 32) if plan.path == SMALL_BATCH else 0
+    schedule = _schedule(layer.spec, plan, target, top_k, capacity)
+    x, weights, ids, out, x_scale, expert_map, row_count = batch
+    if x_scale is not None:
+        x_scale = x_scale.expand(tokens, -1).contiguous()
+    mapped = 0 if expert_map is None else expert_map.shape[0]
+    if tokens <= schedule.chunk:
+        routing = Routing(ids, weights, expert_map, row_count, tokens * top_k, mapped, 0)
+        schedule.run(layer, Activations(x, x_scale), routing, out)
+        return
+    for first in range(0, tokens, schedule.chunk):
+        part = slice(first, first + schedule.chunk)
+        routing = Routing(ids[part], weights[part], expert_map, row_count, ids[part].numel(), mapped, first)
+        schedule.run(
+            layer, Activations(x[part], None if x_scale is None else x_scale[part]), routing, out[part]
+        )
+
+
+def scratch_bytes(spec: LayerSpec, plan: Plan, tokens: int, top_k: int) -> int:
+    """An upper bound on the memory that a call takes beside its arguments."""
+    return min(tokens, _chunk(spec, plan, top_k)) * _bytes_per_token(spec, plan, top_k) + (1 << 20)
+
+
+def _bytes_per_token(spec: LayerSpec, plan: Plan, top_k: int) -> int:
+    assert plan.down is not None
+    stages = ((plan.up.tile, spec.up), (plan.down.tile, spec.down))
+    partials = sum(4 * tile.split * stack.rows for tile, stack in stages if tile.split > 1)
+    hidden, inter = spec.up.columns, spec.down.columns
+    return (6 if plan.atomic else 2) * hidden + top_k * (2 * hidden + 3 * inter + partials + 32)
+
+
+def _chunk(spec: LayerSpec, plan: Plan, top_k: int) -> int:
+    fitting = max(_SCRATCH_LIMIT // _bytes_per_token(spec, plan, top_k), 1)
+    return min(1 << (fitting.bit_length() - 1), _LONGEST_CHUNK)
+
+
+class _Schedule:
+    """A plan with its kernels looked up, so that a call only allocates and launches."""
+
+    def __init__(self, spec: LayerSpec, plan: Plan, target: Target, top_k: int, capacity: int) -> None:
+        assert plan.down is not None
+        self.plan, self.target, self.top_k = plan, target, top_k
+        self.chunk = _chunk(spec, plan, top_k)
+        on_fragments = spec.up.layout == FRAGMENTS
+        self.permutes = on_fragments and plan.path == GROUPED
+        self.down_precision = plan.down.precision
+        # Hopper's FP8 product needs one scale for a whole row, which no single tile of the up product knows.
+        self.hidden_precision = "a16" if on_fragments else plan.down.precision
+        self.sums_slots = on_fragments and plan.down.tile.tokens == 1
+        hidden_group = plan.up.tile.rows * spec.up.outputs // spec.up.rows
+        self.hidden_groups = -(-spec.up.outputs // hidden_group)
+        capacity = capacity and 1 << (capacity - 1).bit_length()
+        shared = {"path": plan.path, "dependent": target.dependent_launch, "top_k": top_k}
+        self.up: ProductRunner = runner_for(
+            Product(
+                "up",
+                spec.up,
+                precision=plan.up.precision,
+                tile=plan.up.tile,
+                capacity=capacity,
+                activation=spec.activation,
+                weighted=spec.weight_on_input,
+                output_precision=plan.down.precision,
+                **shared,  # type: ignore[arg-type]
+            ),
+            target,
+        )
+        self.down: ProductRunner = runner_for(
+            Product(
+                "down",
+                spec.down,
+                precision=plan.down.precision,
+                tile=plan.down.tile,
+                capacity=0 if self.sums_slots else capacity,
+                weighted=(plan.atomic or self.sums_slots) and not spec.weight_on_input,
+                input_group=hidden_group if self.hidden_precision == "a8" else 0,
+                output_precision="sum" if plan.atomic else "a16",
+                **shared,  # type: ignore[arg-type]
+            ),
+            target,
+        )
+
+    def run(self, layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
+        spec, plan, target = layer.spec, self.plan, self.target
+        sums = torch.zeros_like(out, dtype=torch.float32) if plan.atomic else None
+        order = None
+        if plan.path == GROUPED:
+            order = sort_slots(routing, spec.up.experts, self.top_k, plan.up.tile.tokens, target)
+        if self.permutes or plan.up.precision != "a16" or x.scales is not None:
+            x = prepare(
+                x,
+                plan.up.precision,
+                target,
+                fixed_scale=layer.input_scale,
+                for_fragments=self.permutes,
+                beside_sort=order is not None,
+            )
+        hidden = empty_activations(
+            out, routing.slots, spec.up.outputs, self.hidden_precision, target, self.hidden_groups
+        )
+        hidden_scale = layer.intermediate_scale if self.hidden_precision == "a8" else None
+        self.up(x, layer.up, routing, order, hidden, hidden_scale)
+        if self.hidden_precision != self.down_precision:
+            hidden = prepare(hidden, "a8", target, fixed_scale=layer.intermediate_scale, for_fragments=True)
+        if self.sums_slots:
+            self.down(hidden, layer.down, routing, order, Activations(out), None)
+        elif sums is not None:
+            self.down(hidden, layer.down, routing, order, Activations(sums), None)
+            out.copy_(sums)
+        else:
+            results = out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16)
+            self.down(hidden, layer.down, routing, order, Activations(results), None)
+            combine(results, routing, order, out, spec.up.experts, not spec.weight_on_input, target)
+
+
+_schedule = functools.cache(_Schedule)

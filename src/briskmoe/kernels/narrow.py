@@ -1,0 +1,87 @@
+"""Narrow number formats on the device, by integer arithmetic where not every GPU has the type."""
+
+import triton
+import triton.language as tl
+
+from briskmoe.kernels.operands import Activations
+
+
+@triton.jit
+def split_nibbles(codes: tl.tensor) -> tl.tensor:
+    return tl.interleave(codes & 15, codes >> 4)
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
+    bits = codes.to(tl.uint16)
+    half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True)
+    return half.to(tl.float32) * (128.0 if IS_FNUZ else 256.0)
+
+
+@triton.jit
+def decode_e2m1(nibbles: tl.tensor) -> tl.tensor:
+    bits = nibbles.to(tl.uint16)
+    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def decode_e8m0(exponents: tl.tensor) -> tl.tensor:
+    return tl.maximum(exponents.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_groups(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """[R, C] × [R, G], where each scale serves C / G adjacent columns."""
+    grouped = tl.reshape(values, [values.shape[0], scales.shape[1], values.shape[1] // scales.shape[1]])
+    return tl.reshape(grouped * scales[:, :, None], values.shape)
+
+
+@triton.constexpr_function
+def _largest(fp8: tl.dtype) -> float:
+    return 240.0 if fp8.is_fp8e4b8() else 448.0
+
+
+@triton.jit
+def fp8_scale(magnitude: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    return tl.maximum(magnitude, 1e-30) / _largest(FP8)
+
+
+@triton.jit
+def encode_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    scaled = values * (1.0 / scale)[:, None]
+    return tl.clamp(scaled, -_largest(FP8), _largest(FP8), tl.PropagateNan.ALL).to(FP8)
+
+
+@triton.jit
+def encode_mxfp4(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """[R, C] as codes [R, C / 2] and exponents [R, C / 32], which are rounded up."""
+    ROWS: tl.constexpr = values.shape[0]
+    COLUMNS: tl.constexpr = values.shape[1]
+    groups = tl.reshape(values, [ROWS, COLUMNS // 32, 32])
+    # As integers, so that a NaN is the largest. 6 is 1.5 × 2², so a mantissa above 1.5 carries.
+    largest = tl.max(groups.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 2)
+    exponents = tl.maximum(((largest + 0x3FFFFF) >> 23) - 2, 1)
+    size = tl.abs(groups) * decode_e8m0(254 - exponents)[:, :, None]
+    exponents = tl.where(largest >= 0x7F800000, 255, exponents)
+    nibbles = (size > 0.25).to(tl.int32) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    nibbles = nibbles + (size > 2.5) + (size >= 3.5) + (size > 5.0) + tl.where(groups < 0, 8, 0)
+    even, odd = tl.split(tl.reshape(nibbles, [ROWS, COLUMNS // 2, 2]))
+    return (even | odd << 4).to(tl.uint8), exponents.to(tl.uint8)
+
+
+@triton.jit
+def store_mxfp4(
+    out: Activations,
+    values: tl.tensor,
+    row: tl.tensor,
+    is_row: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Quantize `values` into the columns from `first` of activations that are `WIDTH` wide."""
+    codes, exponents = encode_mxfp4(values)
+    byte = first // 2 + tl.arange(0, codes.shape[1])[None, :]
+    tl.store(out.data + row[:, None] * (WIDTH // 2) + byte, codes, is_row[:, None] & (byte < WIDTH // 2))
+    group = first // 32 + tl.arange(0, exponents.shape[1])[None, :]
+    is_group = is_row[:, None] & (group < WIDTH // 32)
+    tl.store(out.scales + row[:, None] * (WIDTH // 32) + group, exponents, is_group)

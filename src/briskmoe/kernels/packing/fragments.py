@@ -1,0 +1,147 @@
+"""Hopper's layout: weights in the order of the tensor cores' registers. docs/kernels.md draws it.
+
+A strip is the 16 rows of one MMA. Lane 4g + q of a warp holds its rows g and g + 8 ("halves" 0 and 1), and
+of every 32 columns the eight from 8q. Codes are int32 [E, strips, units, 32 lanes × 4 words].
+
+Group scales are int32 [E, steps of 128 columns, strips, words], where each g has its scales in the order
+(half, group). Powers of two and block scales are relative to their row's largest, which is the row scale.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.specs import StackSpec
+
+STEP = 128  # columns; the codes are padded to a whole number of steps
+LARGEST_EXPONENT = 254  # what a row's largest e8m0 scale becomes
+FP8_SPAN = 11  # e2m1 × 2^-n is an e4m3 number up to this n
+_SMALLEST_BLOCK_RATIO = 2.0**-30  # the accumulator is divided by block scales, and must not overflow
+
+# The split of a row's columns, and where those axes go after (expert, strip, half, g), for each width.
+_COLUMN_ORDER = {
+    16: ((4, 2, 2, 2), (0, 1, 4, 6, 3, 5, 7, 2, 8)),  # (q, unit, word, pair)
+    8: ((4, 4, 2), (0, 1, 4, 3, 5, 7, 2, 6)),  # (q, byte, word)
+    4: ((2, 4, 4, 2), (0, 1, 4, 3, 6, 5, 2, 8, 7)),  # (group, q, nibble, half of the word)
+}
+
+
+def can_hold(spec: StackSpec) -> bool:
+    if spec.format == "nvfp4" or spec.zero_points or spec.outputs % 32:
+        return False
+    if spec.format == "fp8_block":
+        return spec.group % STEP == 0
+    return spec.group in (32, 64) or spec.group % STEP == 0
+
+
+def steps_of(spec: StackSpec) -> int:
+    return -(-spec.columns // STEP)
+
+
+def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
+    codes = _split_nibbles(plain.codes) if spec.bits == 4 else plain.codes
+    codes = _into_strips(spec, F.pad(codes, (0, -spec.columns % STEP)))
+    split, order = _COLUMN_ORDER[spec.bits]
+    codes = codes.unflatten(4, (-1, *split)).permute(order).flatten(2)
+    codes = _join_nibbles(codes) if spec.bits == 4 else codes
+    codes = codes.view(torch.int32).unflatten(2, (-1, 128))
+    if plain.group_scale is None:
+        return plain._replace(codes=codes)
+    row_scale, relative = _factor(spec, _for_each_row_and_step(spec, plain.group_scale))
+    scales = _into_strips(spec, relative).unflatten(4, (steps_of(spec), -1))
+    scales = scales[:, :, :, :1] if spec.format == "fp8_block" else scales
+    words = scales.permute(0, 4, 1, 3, 2, 5).flatten(3).contiguous().view(torch.int32)
+    return PackedStack(codes, row_scale, words, None, None)
+
+
+def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
+    codes = packed.codes.flatten(2).view(torch.int16 if spec.bits == 16 else torch.uint8)
+    codes = _split_nibbles(codes) if spec.bits == 4 else codes
+    split, order = _COLUMN_ORDER[spec.bits]
+    sizes = (*codes.shape[:2], 2, 8, -1, *split)
+    codes = codes.reshape([sizes[axis] for axis in order])
+    codes = codes.permute([order.index(axis) for axis in range(len(order))]).flatten(4)
+    codes = _out_of_strips(spec, codes)[..., : spec.columns].contiguous()
+    codes = _join_nibbles(codes) if spec.bits == 4 else codes
+    if packed.group_scale is None:
+        return packed._replace(codes=codes)
+    is_block = spec.format == "fp8_block"
+    scales = packed.group_scale.view(torch.float32 if is_block else getattr(torch, spec.scale_dtype))
+    scales = scales.unflatten(3, (1 if is_block else 8, 2, -1)).permute(0, 2, 4, 3, 1, 5).flatten(4)
+    scales = _unfactor(spec, packed.row_scale, _out_of_strips(spec, scales.expand(-1, -1, -1, 8, -1)))
+    scales = scales[..., :: max(1, spec.group // STEP)][..., : -(-spec.columns // spec.group)]
+    scales = scales.unflatten(1, (-1, spec.outputs))[:, :, :: spec.group_rows].flatten(1, 2)
+    return PackedStack(codes, None, scales.contiguous(), None, None)
+
+
+def folds_to_fp8(spec: StackSpec, plain: PackedStack) -> bool:
+    """Whether the FP8 tensor cores can multiply these values exactly. Meta tensors are taken to be usual."""
+    if plain.group_scale is None:
+        return spec.element in ("e4m3fn", "int4")
+    if spec.format != "mxfp4" and (spec.format, spec.element) != ("fp8_block", "e4m3fn"):
+        return False
+    if plain.codes.is_meta:
+        return True
+    _, relative = _factor(spec, plain.group_scale)
+    if spec.format == "fp8_block":
+        return bool((relative >= _SMALLEST_BLOCK_RATIO).all())
+    is_zero = (plain.codes.view(torch.int32) & 0x77777777).unflatten(2, (-1, 4)).amax(3) == 0
+    return bool((is_zero | (relative >= LARGEST_EXPONENT - FP8_SPAN)).all())
+
+
+def _split_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+def _join_nibbles(nibbles: torch.Tensor) -> torch.Tensor:
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def _into_strips(spec: StackSpec, matrix: torch.Tensor) -> torch.Tensor:
+    """[E, N, C] as [E, strips, half, g, C]. In two strips, a lane's rows give adjacent outputs."""
+    if spec.gated:
+        return matrix.unflatten(1, (2, -1, 8, 2)).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+    return matrix.unflatten(1, (-1, 8, 2, 2)).permute(0, 1, 3, 4, 2, 5).flatten(1, 2)
+
+
+def _out_of_strips(spec: StackSpec, strips: torch.Tensor) -> torch.Tensor:
+    order = (0, 3, 1, 4, 2, 5) if spec.gated else (0, 1, 4, 2, 3, 5)
+    return strips.unflatten(1, (-1, 2)).permute(order).flatten(1, 4)
+
+
+def _for_each_row_and_step(spec: StackSpec, scales: torch.Tensor) -> torch.Tensor:
+    """Repeat scales that span several rows or steps, and repeat the last into the padding."""
+    span = min(spec.group, STEP)
+    columns = torch.arange(0, steps_of(spec) * STEP, span, device=scales.device).clamp_max(spec.columns - 1)
+    rows = torch.arange(spec.outputs, device=scales.device) // spec.group_rows
+    halves = scales[..., columns // spec.group].unflatten(1, (spec.rows // spec.outputs, -1))
+    return halves[:, :, rows].flatten(1, 2)
+
+
+def _factor(spec: StackSpec, scales: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """A power of two for each row, and the scales relative to it."""
+    if spec.element == "int4":
+        return None, scales
+    if spec.scale_dtype == "uint8":
+        top = scales.amax(2, keepdim=True).int().clamp_min(1)
+        relative = (scales + (LARGEST_EXPONENT - top)).clamp_min(0)
+        if spec.format == "fp8_block":
+            return _power_of_two(top)[..., 0], torch.exp2((relative - LARGEST_EXPONENT).float())
+        return _power_of_two(top)[..., 0], relative.to(torch.uint8)
+    top = _power_of_two((scales.abs().amax(2, keepdim=True).view(torch.int32) >> 23).clamp(1, 254))
+    return top[..., 0], scales / top
+
+
+def _unfactor(spec: StackSpec, row_scale: torch.Tensor | None, relative: torch.Tensor) -> torch.Tensor:
+    if row_scale is None:
+        return relative
+    if spec.scale_dtype != "uint8":
+        return relative * row_scale[..., None]
+    if spec.format == "fp8_block":
+        relative = relative.log2().round().clamp_min(-LARGEST_EXPONENT).int() + LARGEST_EXPONENT
+    top = row_scale.view(torch.int32)[..., None] >> 23
+    return (relative + (top - LARGEST_EXPONENT)).clamp_min(0).to(torch.uint8)
+
+
+def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    return (exponent << 23).view(torch.float32)

@@ -1,0 +1,30 @@
+"""Device functions that every kernel uses to read the caller's routing, and to know when it may."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from briskmoe.kernels.operands import Routing
+
+
+@triton.jit
+def await_inputs(DEPENDENT: tl.constexpr) -> None:
+    """Wait for the preceding kernel, then let the next one start.
+
+    In this order, a kernel that is running knows that all but its direct predecessor have ended.
+    """
+    if DEPENDENT:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def local_expert(routing: Routing, slot: tl.tensor, TOP_K: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tensor:
+    """The expert of each slot, or -1 where it has none."""
+    expert = tl.load(routing.ids + slot, slot < routing.slots, -1)
+    if routing.expert_map is not None:
+        expert = tl.load(routing.expert_map + expert, (expert >= 0) & (expert < routing.mapped), -1)
+    is_local = (expert >= 0) & (expert < EXPERTS)
+    if routing.row_count is not None:
+        is_local &= routing.first_token + slot // TOP_K < tl.load(routing.row_count)
+    return tl.where(is_local, expert.to(tl.int32), -1)

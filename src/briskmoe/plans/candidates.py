@@ -1,0 +1,40 @@
+"""The legal plans for a problem, best first. Dispatch, the tuner and prebuilding all use this list."""
+
+import functools
+import itertools
+
+from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH, Plan
+from briskmoe.kernels.target import Target
+from briskmoe.plans import portable_rules
+from briskmoe.plans.problem import DenseProblem, MoeProblem
+
+MOST_SORT_FREE_TOKENS = 64
+MOST_SMALL_BATCH_SLOTS = 1024
+
+
+@functools.lru_cache(maxsize=1024)
+def candidates(problem: MoeProblem | DenseProblem, target: Target) -> tuple[Plan, ...]:
+    """Empty only if the problem forces a path that cannot serve it."""
+    ranked = [_plans(problem, path, target) for path in _paths(problem) if problem.path in (None, path)]
+    # Each path's best comes before any path's second best, so that a short search sees every path.
+    merged = itertools.chain.from_iterable(itertools.zip_longest(*ranked))
+    return tuple(dict.fromkeys(plan for plan in merged if plan))
+
+
+def _paths(problem: MoeProblem | DenseProblem) -> tuple[str, ...]:
+    tokens = problem.bucket
+    if tokens > MOST_SORT_FREE_TOKENS:
+        return (GROUPED,)
+    if isinstance(problem, DenseProblem):
+        return (SMALL_BATCH, GROUPED) if tokens <= 32 else (GROUPED, SMALL_BATCH)
+    if tokens * problem.top_k > MOST_SMALL_BATCH_SLOTS:
+        return (GROUPED, DIRECT)
+    if tokens == 1:
+        return (DIRECT, SMALL_BATCH, GROUPED)
+    return (SMALL_BATCH, GROUPED, DIRECT) if tokens <= 32 else (GROUPED, SMALL_BATCH, DIRECT)
+
+
+def _plans(problem: MoeProblem | DenseProblem, path: str, target: Target) -> list[Plan]:
+    if isinstance(problem, DenseProblem):
+        return portable_rules.dense_plans(problem, path, target)
+    return portable_rules.moe_plans(problem, path, target)
