@@ -1,17 +1,15 @@
 """Random layers and batches of any `Shape`, made on the device. On "meta" they cost no memory."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from briskmoe.arguments import check_choice, check_width
+from briskmoe.experts import Experts
 from briskmoe.formats.names import BLOCK_SIZES, MX_GROUP, NVFP4_GROUP
 from briskmoe.formats.stack import WeightStack
+from briskmoe.linear import LinearWeight
 from briskmoe.plans.shape import DENSE, Shape
-
-if TYPE_CHECKING:
-    from briskmoe.experts import Experts
-    from briskmoe.linear import LinearWeight
 
 Device = torch.device | str
 
@@ -43,16 +41,14 @@ def random_matrices(shape: Shape, device: Device) -> list[Matrices]:
         sizes.append((shape.hidden, shape.intermediate, False))
     if shape.format == "fp8_block":
         check_choice("group", shape.group, BLOCK_SIZES)
-    for name, (_, columns, _) in zip(("hidden", "intermediate"), sizes):
+    for name, columns in (("hidden", shape.hidden), ("intermediate", shape.intermediate)):
         check_width(name, "size", columns)
         if shape.format == "int4_group" and (columns % shape.group or shape.group % 32):
             raise ValueError(f"group: got {shape.group}; expected a multiple of 32 that divides {columns}")
     return [Matrices(_stack(shape, *size, device), _bias(shape, size[0], device)) for size in sizes]
 
 
-def random_weights(shape: Shape, device: Device) -> "Experts | LinearWeight":
-    from briskmoe import Experts, LinearWeight  # the package imports this module on its way to them
-
+def random_weights(shape: Shape, device: Device) -> Experts | LinearWeight:
     options: dict[str, Any] = {"precision": shape.precision}
     if shape.format == "fp8_block":
         options["block_size"] = shape.group

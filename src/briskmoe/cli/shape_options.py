@@ -86,12 +86,6 @@ def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
     return {name: _overridden(shapes, args) for name, shapes in lists.items()}
 
 
-def required_shapes(args: argparse.Namespace) -> dict[str, ShapeList]:
-    if not (lists := shapes_from(args)):
-        raise ValueError("got no layers; expected --preset, --shapes or --config")
-    return lists
-
-
 def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
     result = ShapeList(unserved=shapes.unserved)
     asked = tuple(map(bucket_of, getattr(args, "tokens", None) or ()))

@@ -1,13 +1,14 @@
 """CSV files as people and spreadsheets save them."""
 
 import codecs
+import contextlib
 import csv
 import io
 import math
 import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -163,6 +164,20 @@ def format_csv(columns: Sequence[str], rows: Iterable[Mapping[str, str]]) -> str
         cells = (row[column].replace("\r", " ").strip() for column in columns)
         writer.writerow("'" + cell if cell.startswith(FORMULA_STARTS) else cell for cell in cells)
     return text.getvalue()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One process at a time. The lock leaves no file behind, and ends with its process."""
+    import fcntl  # absent on Windows, which can still read tables
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

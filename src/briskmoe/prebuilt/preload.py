@@ -3,9 +3,10 @@
 Nothing here may touch a GPU: a forked process cannot use one that its parent has opened.
 """
 
+from triton.runtime.cache import triton_key
+
 import briskmoe.kernels.dense
 import briskmoe.kernels.moe
 import briskmoe.kernels.routing  # noqa: F401
-from triton.runtime.cache import triton_key
 
 triton_key()  # hashes Triton's own libraries, which takes a second

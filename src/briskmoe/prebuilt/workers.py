@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
 LONGEST_MESSAGE = 600
+COMPILE_SECONDS = 300  # after which the compiler is taken to hang
 
 
 class WorkerError(RuntimeError):

@@ -9,24 +9,35 @@ HOPELESS = 1.5  # other tiles seldom win back more than this from a family's fir
 
 
 def family(plan: Plan) -> tuple[object, ...]:
-    """Plans of one family differ only in their tiles."""
-    return plan.path, plan.atomic, plan.up.precision, plan.down and plan.down.precision
+    """Within a family, any up stage can be paired with any down stage."""
+    stages = ((stage.precision, stage.tile.tokens) for stage in (plan.up, plan.down) if stage)
+    return plan.path, plan.atomic, *stages
 
 
 def shortlist(ranked: Sequence[Plan], limit: int) -> list[Plan]:
     """At most `limit` plans that each bring a new stage, led by the best of every family."""
     families: dict[object, list[Plan]] = defaultdict(list)
     for plan in ranked:
-        members = families[family(plan)]
-        if all(plan.up != other.up for other in members) or all(plan.down != other.down for other in members):
-            members.append(plan)
+        families[family(plan)].append(plan)
     # The rules' favourite family gets the most turns, the second half as many, and so on.
     turns = [
         (place * standing, standing, plan)
         for standing, members in enumerate(families.values(), 1)
-        for place, plan in enumerate(members)
+        for place, plan in enumerate(_one_change_at_a_time(members))
     ]
     return [plan for *_, plan in sorted(turns, key=lambda turn: turn[:2])[:limit]]
+
+
+def _one_change_at_a_time(members: list[Plan]) -> list[Plan]:
+    """The first plan, then one plan for every other stage: beside the first plan's, where that is legal."""
+    base = members[0]
+    kept, ups, downs = [], set(), set()
+    for plan in sorted(members, key=lambda plan: plan.up != base.up and plan.down != base.down):
+        if plan.up not in ups or plan.down not in downs:
+            kept.append(plan)
+            ups.add(plan.up)
+            downs.add(plan.down)
+    return kept
 
 
 def is_hopeless(plan: Plan, times: Mapping[Plan, float]) -> bool:

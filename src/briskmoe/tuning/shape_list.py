@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from briskmoe.activation import Activation
 from briskmoe.plans.problem import BUCKETS, bucket_of
-from briskmoe.plans.shape import DENSE, FP8, Shape
+from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.plans.shape_cells import located, read_shape
 from briskmoe.plans.sheet import Record
 from briskmoe.plans.table_file import read_sheet
@@ -20,7 +20,7 @@ ELEMENTS = {
     "bfloat16": "bf16",
     "float16": "fp16",
     "float8_e4m3fn": "e4m3fn",
-    "float8_e4m3fnuz": "e4m3fnuz",
+    "float8_e4m3fnuz": "e4m3fn",  # AITER names the encoding of the card that the list was written for
     "float4_e2m1fn_x2": "e2m1",
     "int4": "int4",
     "uint32": "int4",
@@ -31,11 +31,11 @@ PRECISIONS = {"bf16": "a16", "fp16": "a16", "e2m1": "a4", "int4": "a4"}
 ACTIVATIONS = {name: name for name in ("silu", "gelu", "swiglu", "situv2")}
 FORMATS = {  # AITER's quantization type, then the weights' element
     "no": dict.fromkeys(("bf16", "fp16"), "unquantized"),
-    "per_tensor": dict.fromkeys(FP8, "fp8_tensor"),
-    "per_token": {**dict.fromkeys(FP8, "fp8_channel"), "int4": "int4_channel"},
-    "per_1x32": {**dict.fromkeys(FP8, "mxfp8"), "e2m1": "mxfp4", "int4": "int4_group"},
-    "per_1x128": dict.fromkeys(FP8, "fp8_block"),
-    "per_128x128": dict.fromkeys(FP8, "fp8_block"),
+    "per_tensor": {"e4m3fn": "fp8_tensor"},
+    "per_token": {"e4m3fn": "fp8_channel", "int4": "int4_channel"},
+    "per_1x32": {"e4m3fn": "mxfp8", "e2m1": "mxfp4", "int4": "int4_group"},
+    "per_1x128": {"e4m3fn": "fp8_block"},
+    "per_128x128": {"e4m3fn": "fp8_block"},
 }
 MOE_COLUMNS = {"hidden": "model_dim", "intermediate": "inter_dim", "experts": "expert", "top_k": "topk"}
 DENSE_COLUMNS = {"hidden": "K", "intermediate": "N"}
@@ -119,11 +119,10 @@ def _read_moe(record: Record) -> Shape:
 def _read_dense(record: Record) -> Shape:
     element = _look_up(record, "q_dtype_w", ELEMENTS, "float8_e4m3fn")
     # Of AITER's tables, only those for block scales have no column for the weights' type.
-    scaling = "per_token" if record.has("q_dtype_w") else "per_128x128"
-    formats = {element: FORMATS[scaling][element] for element in FP8}
+    formats = {"e4m3fn": "fp8_channel" if record.has("q_dtype_w") else "fp8_block"}
     format = record.word("format") or _format(record, formats, element)
     return located(
         record,
-        lambda: Shape(format, record.integer("K"), record.integer("N"), kind=DENSE, element=element),
+        lambda: Shape(format, record.integer("K"), record.integer("N"), kind=DENSE),
         DENSE_COLUMNS,
     )

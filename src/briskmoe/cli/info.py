@@ -1,0 +1,146 @@
+"""Say which plan a layer gets and why; check or merge tuned tables; check a prebuilt bundle."""
+
+import argparse
+import importlib.metadata
+import itertools
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from briskmoe.cli.shape_options import add_shape_options, shapes_from
+from briskmoe.kernels.target import ARCHITECTURES, Target, target_of
+from briskmoe.plans import tables
+from briskmoe.plans.candidates import candidates
+from briskmoe.plans.choice import choose
+from briskmoe.plans.shape import Shape
+from briskmoe.plans.table_file import fastest_rows, read_table, write_table
+from briskmoe.prebuilt.bundle import open_bundles
+from briskmoe.prebuilt.calls import meta_weights, problem_of
+from briskmoe.tuning.checking import faults_of
+from briskmoe.tuning.presets import PRESETS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--arch", choices=ARCHITECTURES, help="default: this machine's GPU, or sm_90 without one")
+    add("--card", help="as the driver names it, such as 'NVIDIA H200'")
+    add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to load first")
+    add("--candidates", action="store_true", help="also list every legal plan, as the rules rank them")
+    add_shape_options(parser)
+    group = parser.add_argument_group("tables and bundles")
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--check",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="find illegal and duplicate rows (default: shipped)",
+    )
+    add(
+        "--merge", nargs="+", type=Path, metavar="PATH", help="join tables into --out, keeping the faster row"
+    )
+    add("--bundle", type=Path, metavar="DIR", help="check a prebuilt bundle and sum up its kernels")
+    group.add_argument("--out", type=Path, metavar="FILE", help="the table that --merge writes or adds to")
+
+
+def run(args: argparse.Namespace) -> int:
+    if (args.merge is None) != (args.out is None):
+        raise ValueError("--merge and --out: got one; expected both")
+    lists = shapes_from(args)
+    if lists and (args.check is not None or args.merge or args.bundle):
+        raise ValueError("got layers together with --check, --merge or --bundle; expected one job at a time")
+    if args.check is not None:
+        return _check(args.check or [tables.SHIPPED_FOLDER])
+    if args.merge:
+        return _merge(args.merge, args.out)
+    if args.bundle:
+        return _describe_bundles(args.bundle)
+    tables.load_tables(*args.tables)
+    if not lists:
+        return _describe_installation()
+    target = _target(args.arch, args.card)
+    print(f"{target.card or 'any card'} ({target.arch})")
+    unserved = [line for shapes in lists.values() for line in shapes.unserved]
+    for shapes in lists.values():
+        for shape, buckets in shapes.buckets.items():
+            try:
+                print("", shape, *_explain(shape, sorted(buckets), target, args.candidates), sep="\n")
+            except ValueError as error:
+                unserved.append(f"{shape}: {error}")
+    for line in unserved:
+        print(f"no kernel: {line}")
+    return 1 if unserved else 0
+
+
+def _target(arch: str | None, card: str | None) -> Target:
+    if arch is None and torch.cuda.is_available():
+        target = target_of(torch.device("cuda", torch.cuda.current_device()))
+    else:
+        target = ARCHITECTURES[arch or "sm_90"]
+    return replace(target, card=card or target.card)
+
+
+def _explain(shape: Shape, buckets: list[int], target: Target, with_candidates: bool) -> list[str]:
+    lines = []
+    for bucket in buckets:
+        problem = problem_of(shape, meta_weights(shape, target.arch), bucket)
+        plan, origin = choose(problem, target)
+        lines.append(f"{bucket:>7} tokens  {plan.name}  ({origin})")
+        if with_candidates:
+            lines += [f"{rank:>17}. {each.name}" for rank, each in enumerate(candidates(problem, target), 1)]
+    return lines
+
+
+def _check(paths: list[Path]) -> int:
+    rows = [row for path in paths for row in tables.read_tables(path)]
+    faults = list(faults_of(rows))
+    print(*faults, f"{len(rows)} rows, {len(faults)} faults", sep="\n")
+    return 1 if faults else 0
+
+
+def _merge(paths: list[Path], out: Path) -> int:
+    rows = [row for path in paths for row in tables.read_tables(path)]
+    # Reading it also keeps a file of another kind from being replaced.
+    kept = fastest_rows([*rows, *(read_table(out) if out.exists() and out.stat().st_size else ())])
+    write_table(out, kept)
+    print(f"read {len(rows)} rows; {out} now has {len(kept)}")
+    return 0
+
+
+def _describe_bundles(folder: Path) -> int:
+    for bundle in open_bundles(folder):
+        kernels = bundle.kernels.values()
+        print(
+            f"{bundle.arch}: {len(kernels)} kernels, all sound; "
+            f"{sum(entry['spill_bytes'] > 0 for entry in kernels)} spill; "
+            f"at most {max(entry['registers'] for entry in kernels)} registers and "
+            f"{max(entry['shared_bytes'] for entry in kernels)} bytes of shared memory"
+        )
+        for shape, rows in itertools.groupby(bundle.rows(), lambda row: (row.shape, row.card)):
+            print(f"  {shape[0]} on {shape[1] or 'any card'}, up to {max(row.bucket for row in rows)} tokens")
+    return 0
+
+
+def _describe_installation() -> int:
+    for package in ("briskmoe", "torch", "triton"):
+        try:
+            print(package, importlib.metadata.version(package))
+        except importlib.metadata.PackageNotFoundError:
+            print(package, "is not installed as a package")
+    for index in range(torch.cuda.device_count()):
+        try:
+            target = target_of(torch.device("cuda", index))
+            print(f"cuda:{index}: {target.card} ({target.arch}, {target.processors} processors)")
+        except ValueError as error:
+            print(error)
+    if not torch.cuda.is_available():
+        print("no GPU: calls take the PyTorch path")
+    counts = Counter((source, row.card or row.arch) for source, row in tables.known_rows())
+    for (source, card), count in counts.items():
+        print(f"{source} tables: {count} rows for {card}")
+    print("presets:")
+    for name, shapes in PRESETS.items():
+        print(f"  {name:<17} {'; '.join(map(str, shapes))}")
+    return 0

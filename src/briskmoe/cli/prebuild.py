@@ -1,0 +1,131 @@
+"""Compile every kernel that some layers can need into a folder, without a GPU."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from briskmoe.arguments import FLOATS, INDICES, MAX_EXPERTS, check_integer
+from briskmoe.cli.compiling import add_jobs_option, plain_console, progress_bar, require_compiler
+from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
+from briskmoe.kernels.specs import RoutingRule
+from briskmoe.kernels.target import ARCHITECTURES
+from briskmoe.plans import tables
+from briskmoe.plans.problem import BUCKETS, bucket_of
+from briskmoe.plans.table_file import NotATableError
+from briskmoe.prebuilt.building import Contents, build
+from briskmoe.prebuilt.calls import Call, Inputs, RouterCall
+from briskmoe.routing import route
+from briskmoe.tuning.shape_list import MAX_TOKENS
+
+INDEX_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in INDICES}
+ROUTER_FIELDS: dict[str, Any] = {
+    "experts": int,
+    "bias": lambda text: {"0": False, "1": True}[text],
+    **{field.name: field.type for field in dataclasses.fields(RoutingRule)},
+}
+ROUTER_FIELDS["renormalize"] = ROUTER_FIELDS["bias"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--arch", required=True, nargs="+", action="extend", choices=ARCHITECTURES)
+    add("--out", required=True, type=Path, metavar="DIR", help="gets a folder for each architecture")
+    add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to follow")
+    add_jobs_option(parser)
+    add_shape_options(parser, tokens=False)
+    add = parser.add_argument_group("calls").add_argument
+    add("--max-tokens", type=whole_number(MAX_TOKENS), default=MAX_TOKENS, metavar="N", help="default: any")
+    add("--ids", nargs="+", choices=INDEX_DTYPES, default=list(INDEX_DTYPES), help="default: both")
+    add(
+        "--expert-map", nargs="?", const="int32", choices=INDEX_DTYPES, help="calls pass one (default: int32)"
+    )
+    add("--row-count", action="store_true", help="calls pass row_count")
+    add("--x-scale-groups", type=whole_number(2048), metavar="G", help="calls pass FP8 x with G scales a row")
+    add(
+        "--router",
+        action="append",
+        default=[],
+        metavar="OPTIONS",
+        help="also build route(), as in experts=256,top_k=8,scoring=sigmoid,bias=1",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    lists = shapes_from(args)
+    routers = [_router(text) for text in args.router]
+    if not lists and not routers:
+        raise ValueError("got no layers; expected --preset, --shapes, --config or --router")
+    tables.reset()  # the plans of a bundle that is being replaced must not count
+    for path in args.shapes:
+        with contextlib.suppress(NotATableError):
+            tables.load_tables(path)
+    tables.load_tables(*args.tables)
+    require_compiler()
+    args.out.mkdir(parents=True, exist_ok=True)
+    if not os.access(args.out, os.W_OK):
+        raise ValueError(f"--out: got {args.out}; expected a folder that can be written")
+
+    console = plain_console()
+    failures = [line for shapes in lists.values() for line in shapes.unserved]
+    buckets = BUCKETS[: BUCKETS.index(bucket_of(args.max_tokens)) + 1]
+    expert_map = INDEX_DTYPES.get(args.expert_map)
+    inputs = [
+        Inputs(torch.bfloat16, INDEX_DTYPES[ids], expert_map, args.row_count, args.x_scale_groups or 0)
+        for ids in args.ids
+    ]
+    for arch in dict.fromkeys(args.arch):
+        contents = Contents(ARCHITECTURES[arch])
+        for shape in dict.fromkeys(shape for shapes in lists.values() for shape in shapes.buckets):
+            try:
+                contents.add_layer(shape, buckets, inputs)
+            except ValueError as error:
+                failures.append(f"{arch}, {shape}: {error}")
+        for rule, experts, bias in routers:
+            for dtype in FLOATS:
+                for bias_dtype in dict.fromkeys((torch.float32, dtype)) if bias else [None]:
+                    contents.add_call(RouterCall(rule, experts, contents.target, dtype, bias_dtype))
+        failures += _build(contents, args)
+    for line in failures:
+        console.print(f"not built: {line}")
+    if any(args.out.glob("*/manifest.json")):
+        console.print(f"To use the bundle: export BRISKMOE_PREBUILT={args.out.resolve()}")
+    return 1 if failures else 0
+
+
+def _build(contents: Contents, args: argparse.Namespace) -> list[str]:
+    arch, console, failures = contents.target.arch, plain_console(), []
+    console.print(f"{arch}: compiling {len(contents.kernels)} kernels")
+    with progress_bar(console, arch, len(contents.kernels)) as advance:
+
+        def report(call: Call, failure: str | None) -> None:
+            advance()
+            if failure:
+                failures.append(f"{arch}, {call}: {failure}")
+
+        bundle = build(contents, args.out / arch, args.jobs, report)
+    if bundle:
+        spilling = sum(entry["spill_bytes"] > 0 for entry in bundle.kernels.values())
+        console.print(f"{arch}: {len(bundle.kernels)} kernels in {bundle.folder}, of which {spilling} spill")
+    return failures
+
+
+def _router(text: str) -> tuple[RoutingRule, int, bool]:
+    try:
+        pairs = (pair.strip().split("=") for pair in text.split(","))
+        options = {name: ROUTER_FIELDS[name](value) for name, value in pairs}
+        experts, top_k, bias = options.pop("experts"), options.pop("top_k"), options.pop("bias", False)
+    except (KeyError, ValueError):
+        raise ValueError(
+            f"--router: got {text!r}; expected NAME=VALUE pairs with experts and top_k, "
+            f"from {', '.join(ROUTER_FIELDS)}"
+        ) from None
+    logits = torch.zeros(1, check_integer("experts", experts, 1, MAX_EXPERTS))
+    route(logits, top_k, bias=logits[0] if bias else None, **options)  # refuses what a call would
+    if options.get("top_groups") == options.get("groups"):
+        options |= {"groups": 1, "top_groups": 1}
+    return RoutingRule(top_k, **options), experts, bias

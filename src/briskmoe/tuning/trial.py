@@ -1,0 +1,126 @@
+"""Checks and times plans on the device. This runs in a worker, because a kernel may crash or hang."""
+
+import functools
+import math
+from dataclasses import replace
+
+import torch
+
+from briskmoe import reference
+from briskmoe.formats.dequantize import dequantize
+from briskmoe.kernels.operands import Batch, Layer, PackedStack
+from briskmoe.kernels.specs import Plan
+from briskmoe.kernels.target import Target
+from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.prebuilt.calls import Weights, pack_weights, run_plan
+from briskmoe.synthetic import Matrices, random_batch, random_matrices
+from briskmoe.timing import calls_per_round, time_calls
+
+ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 rows or more
+WORST_ROW_FACTOR = 3  # the worst of thousands of rows lies further out than their mean
+ROUNDS = 5
+_COLD_BYTES = 512 << 20
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Trial:
+    """One random layer, one long batch and its exact result. Every bucket uses slices of that batch."""
+
+    def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
+        torch.manual_seed(0)
+        self.target, self.device = target, device
+        tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
+        matrices = random_matrices(shape, device)
+        x, routing_weights, ids = random_batch(shape, tokens, device)
+        self.exact = _exact(shape, matrices, x, routing_weights, ids)
+        self.norms = self.exact.norm(dim=1)
+        self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
+        self.copies = _cold_copies(pack_weights(shape, matrices, target.arch))
+
+    def time(self, bucket: int, plan: Plan) -> float:
+        """Microseconds for one call. Raises WrongResult if any row of any call is wrong."""
+        out = self.batch.out
+        ragged = bucket // 2 + 1  # the bucket's shortest batch
+        out[: bucket + 1].fill_(math.nan)
+        self._run(plan, 0, self._slice(0, ragged))
+        self._check(plan, ragged)
+        if not out[ragged : bucket + 1].isnan().all():
+            raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
+
+        calls = min(calls_per_round(bucket), len(out) // bucket)
+        out[: calls * bucket].fill_(math.nan)
+        batches = [(plan, call, self._slice(call * bucket, bucket)) for call in range(calls)]
+        timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
+        self._check(plan, calls * bucket)
+        return timing.microseconds
+
+    def _slice(self, start: int, tokens: int) -> Batch:
+        return Batch(*(tensor[start : start + tokens] for tensor in self.batch[:4]))
+
+    def _run(self, plan: Plan, call: int, batch: Batch) -> None:
+        run_plan(self.copies[call % len(self.copies)], batch, plan, self.target)
+
+    def _check(self, plan: Plan, rows: int) -> None:
+        bound = max(ERROR_BOUNDS[stage.precision] for stage in (plan.up, plan.down) if stage)
+        errors, norms = (self.batch.out[:rows] - self.exact[:rows]).norm(dim=1), self.norms[:rows]
+        worst, overall = torch.stack([(errors / norms).max(), errors.norm() / norms.norm()]).tolist()
+        if not worst <= WORST_ROW_FACTOR * bound:
+            raise WrongResult(f"a row is off by {worst:.3g}; the bound is {WORST_ROW_FACTOR * bound:.3g}")
+        if rows >= 32 and overall > bound:
+            raise WrongResult(f"the result is off by {overall:.3g}; the bound is {bound}")
+
+
+HARMLESS_ERRORS = (WrongResult.__name__, "OutOfResources")  # these leave the device usable
+_held: list[Trial] = []
+
+
+def set_up(shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
+    """Puts a layer on the device for the `time_plan` jobs that follow."""
+    open_device(device)
+    _held.clear()
+    _held.append(Trial(shape, largest_bucket, target, device))
+
+
+def time_plan(bucket: int, plan: Plan) -> float:
+    return _held[0].time(bucket, plan)
+
+
+def open_device(device: str) -> None:
+    """Raises if the device cannot be used, as after a fault."""
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    torch.ones(1, device=device).item()
+
+
+def _exact(
+    shape: Shape, matrices: list[Matrices], x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    up, *others = (
+        reference.Projection(functools.partial(_matrix, each), each.bias, lambda rows: rows)
+        for each in matrices
+    )
+    if shape.kind == DENSE:
+        return reference.dense(x, up)
+    model = {"gated": shape.gated, "weight_on_input": shape.weight_on_input}
+    return reference.moe(x, weights, ids.long(), up, others[0], activation=shape.activation, **model)
+
+
+def _matrix(matrices: Matrices, expert: int) -> torch.Tensor:
+    tensors = {name: value for name, value in vars(matrices.stack).items() if torch.is_tensor(value)}
+    one = {name: tensor[expert : expert + 1] for name, tensor in tensors.items()}
+    return dequantize(replace(matrices.stack, **one))[0]
+
+
+def _cold_copies(weights: Weights) -> list[Weights]:
+    """Routing keeps a layer's experts out of the cache; a dense product needs a copy for each call."""
+    if isinstance(weights, Layer):
+        return [weights]
+    spec, packed = weights
+    count = min(calls_per_round(1), -(-_COLD_BYTES // packed.codes.nbytes))
+    return [
+        (spec, PackedStack._make(None if tensor is None else tensor.clone() for tensor in packed))
+        for _ in range(count)
+    ]
