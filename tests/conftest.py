@@ -11,7 +11,9 @@ HAS_GPU = torch.cuda.is_available()
 GPU_TEST_SECONDS = 240
 ROOT = Path(__file__).parent.parent
 
-if not HAS_GPU and importlib.util.find_spec("triton"):
+if not importlib.util.find_spec("triton"):
+    collect_ignore = ["kernels"]
+elif not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is being imported
     from support import interpreter
 

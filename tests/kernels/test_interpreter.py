@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-
-triton = pytest.importorskip("triton")
-tl = triton.language
+import triton
+import triton.language as tl
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="kernels run on the GPU")
 

@@ -5,6 +5,7 @@ and in Triton 3.6 lacks e4m3fnuz and `dot_scaled`. Call `mend` after setting TRI
 """
 
 import functools
+import warnings
 
 import numpy as np
 import torch
@@ -159,7 +160,7 @@ def _check_addresses():
 
     def launch_within_arguments(self, *arguments, **keywords):
         spans[:] = [span_of(t) for t in _tensors_in([*arguments, *keywords.values()]) if t.numel()]
-        with np.errstate(all="ignore"):  # a GPU makes infinities and NaNs without a warning
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, about NaNs
             return launch(self, *arguments, **keywords)
 
     GridExecutor.__call__ = launch_within_arguments

@@ -1,0 +1,71 @@
+"""Format × precision × path, at sizes that leave a ragged last tile in every dimension."""
+
+import pytest
+import torch
+
+from briskmoe.kernels.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH
+from support.layers import STORAGES, random_inputs, random_model
+from support.rig import BACKENDS, MAIN, ON_GPU, Rig, case, cases, first_of_each, precisions_of
+
+TOKENS = {DIRECT: 2, SMALL_BATCH: 19, GROUPED: 70}
+
+
+def ragged(backend, storage, path, **options):
+    model = random_model(storage, experts=3, hidden=288, inter=160, **options)
+    dtype = torch.float16 if storage == "fp16" else torch.bfloat16
+    return Rig(backend, model), random_inputs(model, TOKENS[path], top_k=2, dtype=dtype)
+
+
+def format_cases():
+    if ON_GPU:
+        return cases(STORAGES)
+    # The AMD targets differ from the main one in their matrix products, all of which the grouped path has.
+    return [
+        case(b, s, path) for s in STORAGES for b in BACKENDS for path in (PATHS if b is MAIN else [GROUPED])
+    ]
+
+
+@pytest.mark.parametrize(("backend", "storage", "path"), format_cases())
+def test_every_precision_that_a_plan_offers(backend, storage, path):
+    rig, inputs = ragged(backend, storage, path)
+    wide = rig.plans(inputs, path, "a16")
+    assert {precisions_of(plan) for plan in wide} == {("a16", "a16")}
+    for plan in first_of_each([*wide, *rig.plans(inputs, path, "a8")], precisions_of):
+        assert plan.path == path
+        rig.check(inputs, plan)
+
+
+@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS])
+def test_mxfp4_activations(backend):
+    rig, inputs = ragged(backend, "mxfp4", GROUPED)
+    plan = rig.plan(inputs, GROUPED, "a4")
+    if rig.spec.up.layout == "rows":
+        assert precisions_of(plan) == ("a4", "a4")
+    rig.check(inputs, plan)
+
+
+@pytest.mark.parametrize("storage", ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4"])
+def test_prefill_is_offered_fp8_activations(storage):
+    """Otherwise the cases above would pass without an FP8 product ever running."""
+    if MAIN.target.fp8 != torch.float8_e4m3fn:
+        pytest.skip("this GPU does not multiply e4m3fn")
+    rig, inputs = ragged(MAIN, storage, GROUPED)
+    assert precisions_of(rig.plan(inputs, GROUPED, "a8"))[0] == "a8"
+
+
+@pytest.mark.parametrize(("backend", "storage", "path"), cases(["fp8_channel", "mxfp4"]))
+def test_the_extremes_of_the_candidate_tiles(backend, storage, path):
+    """A table or the tuner may choose any candidate, not only the one that the rules rank first."""
+    rig, inputs = ragged(backend, storage, path)
+    plans = rig.plans(inputs, path)
+
+    def area(plan):
+        return sum(s.tile.rows * s.tile.tokens * s.tile.depth for s in (plan.up, plan.down))
+
+    extremes = [
+        min(plans, key=area),
+        max(plans, key=area),
+        max(plans, key=lambda plan: (plan.up.tile.split, plan.down.tile.split)),
+    ]
+    for plan in dict.fromkeys(extremes):
+        rig.check(inputs, plan)

@@ -1,0 +1,91 @@
+"""Packing changes no value and adds few bytes. Both layouts are plain PyTorch, so any machine tests both."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from briskmoe.kernels.packing import layout_for, pack, unpack
+from briskmoe.kernels.specs import FRAGMENTS, ROWS
+from support import oracle
+from support.layers import FN, FNUZ, STORAGES, legal_size, map_tensors, random_stack
+
+each_storage = pytest.mark.parametrize("storage", STORAGES)
+
+
+def layouts(stack):
+    return {ROWS, layout_for(stack, "sm_90")}
+
+
+def tensors(stack):
+    return [value for value in vars(stack).values() if torch.is_tensor(value)]
+
+
+def assert_same_values(got, want):
+    assert (got.format, got.gated, got.block) == (want.format, want.gated, want.block)
+    assert got.codes.dtype == want.codes.dtype
+    assert torch.equal(got.codes.view(torch.uint8), want.codes.view(torch.uint8))
+    for expert in range(len(want.codes)):
+        assert torch.equal(oracle.matrix(got, expert), oracle.matrix(want, expert))
+
+
+@each_storage
+@pytest.mark.parametrize(
+    ("rows", "columns", "gated"),
+    [(32, 32, False), (64, 32, True), (320, 288, True), (288, 160, False), (256, 512, True)],
+)
+def test_round_trip(storage, rows, columns, gated):
+    stack = random_stack(storage, 3, rows, legal_size(storage, columns), gated=gated)
+    for layout in layouts(stack):
+        spec, packed = pack(stack, layout)
+        assert (spec.layout, spec.experts, spec.rows, spec.gated) == (layout, 3, rows, gated)
+        assert_same_values(unpack(spec, packed), stack)
+        assert_same_values(unpack(spec, packed, slice(1, 3)), map_tensors(stack, lambda tensor: tensor[1:]))
+
+
+@each_storage
+def test_packing_copies_and_stays_small(storage):
+    stack = random_stack(storage, 2, 512, 2048, gated=True)
+    original = map_tensors(stack, torch.clone)
+    packs = [pack(stack, layout) for layout in layouts(stack)]
+    for tensor in tensors(stack):
+        tensor.view(torch.uint8).zero_()
+    for spec, packed in packs:
+        assert_same_values(unpack(spec, packed), original)
+        assert sum(t.nbytes for t in packed if t is not None) <= 1.05 * sum(t.nbytes for t in tensors(stack))
+
+
+@each_storage
+def test_meta_tensors_pack_to_the_same_shapes(storage):
+    stack = random_stack(storage, 2, 320, legal_size(storage, 288), gated=True)
+    for layout in layouts(stack):
+        real, meta = (pack(s, layout)[1] for s in (stack, map_tensors(stack, lambda t: t.to("meta"))))
+        assert [t is None or (t.shape, t.dtype) for t in meta] == [
+            t is None or (t.shape, t.dtype) for t in real
+        ]
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype"), [("fp8_channel", FN), ("fp8_channel_fnuz", FNUZ), ("mxfp8", FN)]
+)
+def test_every_finite_fp8_code_survives(storage, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).repeat(1, 32, 1)
+    codes[~codes.view(dtype).float().isfinite()] = 0
+    stack = dataclasses.replace(random_stack(storage, 1, 32, 256), codes=codes.view(dtype))
+    for layout in layouts(stack):
+        assert_same_values(unpack(*pack(stack, layout)), stack)
+
+
+@pytest.mark.parametrize("storage", ["mxfp4", "mxfp8"])
+def test_every_mx_exponent_survives(storage):
+    stack = random_stack(storage, 1, 32, 256)
+    stack.scale[:] = torch.arange(256).clamp(max=254).view(1, 32, 8)
+    stack.scale[0, 5, :2] = torch.tensor([0, 254])
+    for layout in layouts(stack):
+        assert_same_values(unpack(*pack(stack, layout)), stack)
+
+
+def test_only_hopper_has_a_layout_of_its_own():
+    stack = random_stack("mxfp4", 1, 256, 256)
+    assert layout_for(stack, "sm_90") == FRAGMENTS
+    assert {layout_for(stack, arch) for arch in (None, "sm_89", "sm_100", "gfx942", "gfx950")} == {ROWS}
