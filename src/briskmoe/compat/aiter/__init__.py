@@ -1,0 +1,79 @@
+"""AMD AITER's MoE interface on briskmoe's kernels.
+
+Every name is here, and also in the submodule where AITER keeps it. The `aiter` package is left alone.
+"""
+
+from briskmoe.compat.aiter import dtypes
+from briskmoe.compat.aiter._cache import invalidate_cache
+from briskmoe.compat.aiter.fused_moe import fused_moe, fused_topk, moe_sorting, to_experts
+from briskmoe.compat.aiter.fused_moe_bf16_asm import asm_moe_tkw1
+from briskmoe.compat.aiter.int4_utils import convert_int8_to_uint32_int4, rearrange_4bit_elements
+from briskmoe.compat.aiter.ops.enum import ActivationType, QuantType
+from briskmoe.compat.aiter.ops.flydsl.moe_common import GateMode
+from briskmoe.compat.aiter.ops.gemm_op_a8w8 import (
+    gemm_a8w8,
+    gemm_a8w8_blockscale,
+    gemm_a8w8_blockscale_bpreshuffle,
+    gemm_a8w8_bpreshuffle,
+    gemm_a8w8_CK,
+)
+from briskmoe.compat.aiter.ops.quant import (
+    get_hip_quant,
+    get_torch_quant,
+    per_1x32_f4_quant,
+    per_1x32_f8_scale_f8_quant,
+    per_1x32_i4_quant,
+    per_tensor_quant,
+    pertoken_quant,
+)
+from briskmoe.compat.aiter.ops.shuffle import (
+    pack_int8_to_packed_int4,
+    shuffle_scale,
+    shuffle_scale_a16w4,
+    shuffle_scale_for_int4,
+    shuffle_weight,
+    shuffle_weight_a16w4,
+)
+from briskmoe.compat.aiter.ops.topk import biased_grouped_topk, grouped_topk, topk_sigmoid, topk_softmax
+from briskmoe.compat.aiter.utility.fp4_utils import e8m0_shuffle
+
+# The function hides the submodule of its name, so it answers for `aiter.fused_moe.fused_moe` and the rest.
+vars(fused_moe).update(fused_moe=fused_moe, fused_topk=fused_topk, moe_sorting=moe_sorting)
+
+__all__ = [
+    "ActivationType",
+    "GateMode",
+    "QuantType",
+    "asm_moe_tkw1",
+    "biased_grouped_topk",
+    "convert_int8_to_uint32_int4",
+    "dtypes",
+    "e8m0_shuffle",
+    "fused_moe",
+    "fused_topk",
+    "gemm_a8w8",
+    "gemm_a8w8_CK",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_bpreshuffle",
+    "get_hip_quant",
+    "get_torch_quant",
+    "grouped_topk",
+    "invalidate_cache",
+    "moe_sorting",
+    "pack_int8_to_packed_int4",
+    "per_1x32_f4_quant",
+    "per_1x32_f8_scale_f8_quant",
+    "per_1x32_i4_quant",
+    "per_tensor_quant",
+    "pertoken_quant",
+    "rearrange_4bit_elements",
+    "shuffle_scale",
+    "shuffle_scale_a16w4",
+    "shuffle_scale_for_int4",
+    "shuffle_weight",
+    "shuffle_weight_a16w4",
+    "to_experts",
+    "topk_sigmoid",
+    "topk_softmax",
+]

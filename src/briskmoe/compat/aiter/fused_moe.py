@@ -1,0 +1,125 @@
+"""The counterparts of `aiter.fused_moe`, and the way from AITER's tensors to a native layer."""
+
+import math
+
+import torch
+
+from briskmoe import ops
+from briskmoe.arguments import FP8, HALVES, MAX_WIDTH, check_choice, check_integer, check_tensor
+from briskmoe.compat.aiter import _layer
+from briskmoe.compat.aiter._arguments import refuse
+from briskmoe.compat.aiter._settings import activation_of, precision_of, read_settings
+from briskmoe.compat.aiter._sorting import moe_sorting
+from briskmoe.compat.aiter._weights import FP4, Weights, check_sources, plain_arguments
+from briskmoe.compat.aiter.ops.enum import ActivationType, QuantType
+from briskmoe.compat.aiter.ops.flydsl.moe_common import GateMode
+from briskmoe.compat.aiter.ops.topk import fused_topk
+from briskmoe.experts import Experts
+
+__all__ = ["fused_moe", "fused_topk", "moe_sorting", "to_experts"]
+
+_INPUTS = (*HALVES, *FP8, *FP4)
+
+
+def fused_moe(
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weight: torch.Tensor,
+    topk_ids: torch.Tensor,
+    expert_mask: torch.Tensor | None = None,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: torch.Tensor | None = None,
+    w2_scale: torch.Tensor | None = None,
+    a1_scale: torch.Tensor | None = None,
+    a2_scale: torch.Tensor | None = None,
+    block_size_M: int | None = None,
+    num_local_tokens: torch.Tensor | None = None,
+    moe_sorting_dispatch_policy: int = 0,
+    dtype: torch.dtype | None = None,
+    hidden_pad: int = 0,
+    intermediate_pad: int = 0,
+    bias1: torch.Tensor | None = None,
+    bias2: torch.Tensor | None = None,
+    splitk: int = 0,
+    swiglu_limit: float | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    gate_mode: GateMode | str = "separated",
+    shared_w1: torch.Tensor | None = None,
+    shared_w2: torch.Tensor | None = None,
+    shared_w1_scale: torch.Tensor | None = None,
+    shared_w2_scale: torch.Tensor | None = None,
+    shared_expert_id: int = -1,
+    stage2_scatter: object = None,
+) -> torch.Tensor:
+    """AITER's MoE layer, on weights in its preshuffled layouts. Returns a new `[M, H]` tensor.
+
+    The first call on a set of weights packs a second copy of them; `to_experts` avoids that.
+    `block_size_M`, `moe_sorting_dispatch_policy` and `splitk` steer only AITER's kernels and have no effect.
+    Padding holds zero weights, and is multiplied like the rest.
+    """
+    refuse(stage2_scatter=stage2_scatter is not None)
+    settings = read_settings(
+        w1, w2, activation, quant_type, doweight_stage1, swiglu_limit, beta, linear_beta, gate_mode
+    )
+    check_integer("hidden_pad", hidden_pad, 0, MAX_WIDTH)
+    check_integer("intermediate_pad", intermediate_pad, 0, MAX_WIDTH)
+    check_tensor("hidden_states", hidden_states, _INPUTS)
+    if dtype is None and hidden_states.dtype in HALVES:
+        dtype = hidden_states.dtype
+    if dtype not in HALVES:
+        check_choice("dtype", dtype, HALVES)
+    assert dtype is not None
+    routing = topk_weight, topk_ids, expert_mask
+    scales = w1_scale, w2_scale, a1_scale, a2_scale
+    shared = shared_w1, shared_w2, shared_w1_scale, shared_w2_scale
+    given = _layer.Tensors(hidden_states, w1, w2, *routing, *scales, num_local_tokens, bias1, bias2, *shared)
+    if not ops.tracing(hidden_states):
+        return _layer.run(given, settings, dtype, shared_expert_id)
+    with torch.no_grad():
+        result: torch.Tensor = _layer.run_as_op(list(given), dtype, shared_expert_id, *settings)
+    return result
+
+
+def to_experts(
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    *,
+    activation: ActivationType = ActivationType.Silu,
+    quant_type: QuantType = QuantType.No,
+    doweight_stage1: bool = False,
+    w1_scale: torch.Tensor | None = None,
+    w2_scale: torch.Tensor | None = None,
+    a1_scale: torch.Tensor | None = None,
+    a2_scale: torch.Tensor | None = None,
+    bias1: torch.Tensor | None = None,
+    bias2: torch.Tensor | None = None,
+    swiglu_limit: float | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    gate_mode: GateMode | str = "separated",
+) -> Experts:
+    """A native layer from the arguments of `fused_moe` that belong to the model.
+
+    It keeps no reference to them, so they can be freed. Its precision is AITER's for long batches.
+    """
+    settings = read_settings(
+        w1, w2, activation, quant_type, doweight_stage1, swiglu_limit, beta, linear_beta, gate_mode
+    )
+    weights = Weights(w1, w2, w1_scale, w2_scale, _layer.smooth_scale(settings, a1_scale, a2_scale, bias1))
+    check_sources(weights, settings.layout)
+    plain = plain_arguments(weights, settings.layout)
+    if settings.format == "fp8_tensor":
+        plain.update(input_scale=a1_scale, intermediate_scale=a2_scale)
+    gated = w1.shape[1] * w1.shape[2] != w2.shape[1] * w2.shape[2]
+    return Experts.from_quantized(
+        **plain,
+        precision=precision_of(settings, math.inf),
+        activation=activation_of(settings, gated),
+        w1_bias=bias1,
+        w2_bias=bias2,
+        weight_on_input=settings.weight_on_input,
+    )

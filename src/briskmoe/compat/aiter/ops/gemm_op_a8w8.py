@@ -1,0 +1,180 @@
+"""AITER's dense FP8 products: dequantized `XQ [M, K]` times dequantized `WQ [N, K]` transposed."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from briskmoe import dispatch, ops
+from briskmoe.arguments import (
+    FLOATS,
+    FP8,
+    HALVES,
+    WIDTH_STEP,
+    check_choice,
+    check_shape,
+    check_tensor,
+    shape_error,
+)
+from briskmoe.compat.aiter import _layouts as layouts
+from briskmoe.compat.aiter._arguments import check_axes, check_multiples, refuse, reshaped
+from briskmoe.compat.aiter._bias import with_bias
+from briskmoe.compat.aiter._cache import packed_copy
+from briskmoe.formats.names import DEFAULT_BLOCK
+from briskmoe.linear import LinearWeight
+
+__all__ = [
+    "gemm_a8w8",
+    "gemm_a8w8_CK",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "gemm_a8w8_bpreshuffle",
+]
+
+
+def gemm_a8w8(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    splitK: int | None = None,
+) -> torch.Tensor:
+    """Plain `WQ`, with scales `[M, 1]` and `[N, 1]`. `splitK` has no effect."""
+    return _gemm(XQ, WQ, x_scale, w_scale, bias, dtype, blocks=False, shuffled=False)
+
+
+gemm_a8w8_CK = gemm_a8w8
+
+
+def gemm_a8w8_bpreshuffle(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    check: bool = False,
+) -> torch.Tensor:
+    """`WQ` from `shuffle_weight`, which may have padded K. `check` has no effect."""
+    refuse(bias=bias is not None)
+    return _gemm(XQ, WQ, x_scale, w_scale, None, dtype, blocks=False, shuffled=True)
+
+
+def gemm_a8w8_blockscale(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    isBpreshuffled: bool = False,
+) -> torch.Tensor:
+    """Plain `WQ`, with scales `[M, K/128]` and `[⌈N/128⌉, K/128]`."""
+    refuse(isBpreshuffled=isBpreshuffled)
+    return _gemm(XQ, WQ, x_scale, w_scale, None, dtype, blocks=True, shuffled=False)
+
+
+def gemm_a8w8_blockscale_bpreshuffle(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`WQ` from `shuffle_weight`. The memory of `x_scale` is read as `[K/128, M]`, whatever its strides."""
+    result = _gemm(XQ, WQ, x_scale, w_scale, None, dtype, blocks=True, shuffled=True)
+    if out is None:
+        return result
+    check_shape("out", check_tensor("out", out, (dtype,), result.device), tuple(result.shape))
+    return out.copy_(result)
+
+
+def _gemm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    blocks: bool,
+    shuffled: bool,
+) -> torch.Tensor:
+    for name, tensor, rows in ("XQ", x, "M"), ("WQ", weight, "N"):
+        if getattr(tensor, "dtype", None) == torch.int8:
+            raise NotImplementedError(f"{name}: briskmoe does not support INT8; expected FP8")
+        check_axes(name, check_tensor(name, tensor, FP8, getattr(x, "device", None)), rows, "K")
+    check_tensor("x_scale", x_scale, FLOATS, x.device)
+    check_tensor("w_scale", w_scale, FLOATS, x.device)
+    if dtype not in HALVES:
+        check_choice("dtype", dtype, HALVES)
+    if not ops.tracing(x):
+        return _run(x, weight, x_scale, w_scale, bias, dtype, blocks, shuffled)
+    with torch.no_grad():
+        result: torch.Tensor = _run_as_op(x, weight, x_scale, w_scale, bias, dtype, blocks, shuffled)
+    return result
+
+
+def _run(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    blocks: bool,
+    shuffled: bool,
+) -> torch.Tensor:
+    (tokens, depth), rows = x.shape, len(weight)
+    if weight.shape[1] < depth or (weight.shape[1] > depth and (blocks or not shuffled)):
+        raise shape_error("WQ", weight, f"[N, {depth}], to fit XQ")
+    check_multiples("XQ", x, DEFAULT_BLOCK if blocks else 1)
+    groups = depth // DEFAULT_BLOCK if blocks else 1
+    if blocks and shuffled:
+        x_scale = _column_major(x_scale, tokens, groups)
+    elif blocks or x_scale.numel() != 1:
+        x_scale = reshaped("x_scale", x_scale, tokens, groups)
+    layout = blocks, shuffled, depth
+    linear = packed_copy(LinearWeight, (weight, w_scale), layout, lambda: _plain(weight, w_scale, *layout))
+    if bias is not None:
+        bias = reshaped("bias", check_tensor("bias", bias, FLOATS), 1, rows)
+        bias = F.pad(bias, (0, -rows % WIDTH_STEP)) if rows % WIDTH_STEP else bias
+    if depth % WIDTH_STEP:
+        x = F.pad(x.view(torch.uint8), (0, -depth % WIDTH_STEP)).view(x.dtype)
+    spec, packed = with_bias("bias", linear._spec, linear._packed, bias)
+    result = dispatch.dense(spec, packed, x, x_scale, None, dtype, linear.precision, None)
+    return result[:, :rows].clone(memory_format=torch.contiguous_format) if rows % WIDTH_STEP else result
+
+
+_run_as_op = torch.library.custom_op("briskmoe::aiter_gemm_a8w8", _run, mutates_args=())
+
+
+@_run_as_op.register_fake
+def _result_shape(x: torch.Tensor, weight: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    *_, dtype, _blocks, _shuffled = arguments
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+
+
+def _column_major(x_scale: torch.Tensor, tokens: int, groups: int) -> torch.Tensor:
+    check_shape("x_scale", x_scale, (tokens, groups))
+    if not (x_scale.is_contiguous() or x_scale.T.is_contiguous()):
+        raise ValueError(f"x_scale: got strides {x_scale.stride()}; expected memory without gaps")
+    return x_scale.as_strided((tokens, groups), (1, tokens))
+
+
+def _plain(
+    weight: torch.Tensor, scale: torch.Tensor, blocks: bool, shuffled: bool, depth: int
+) -> dict[str, Any]:
+    """Pads N and K with zeros to the multiples of 32 that `LinearWeight` needs."""
+    codes, scale, rows = layouts.as_bytes(weight.detach()), scale.detach(), len(weight)
+    if shuffled:
+        check_multiples("WQ", weight, layouts.TILE_ROWS, layouts.TILE_BYTES)
+        codes = layouts.untile(codes)
+    codes = F.pad(codes[:, :depth], (0, -depth % WIDTH_STEP, 0, -rows % WIDTH_STEP)).view(weight.dtype)
+    if blocks:
+        scale = reshaped("w_scale", scale, -(-rows // DEFAULT_BLOCK), depth // DEFAULT_BLOCK)
+    else:
+        scale = scale.reshape(1).expand(rows) if scale.numel() == 1 else reshaped("w_scale", scale, rows)
+        scale = F.pad(scale, (0, -rows % WIDTH_STEP), value=1)
+    return {"weight": codes, "weight_scale": scale, "format": "fp8_block" if blocks else "fp8_channel"}

@@ -1,0 +1,144 @@
+"""AITER's PyTorch quantizers, bit for bit, except that FP8 saturates and a zero scale becomes 1."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from briskmoe.arguments import FLOATS, FP8, MAX_WIDTH, check_choice, check_integer, check_number, check_tensor
+from briskmoe.compat.aiter._arguments import check_member, check_multiples, refuse
+from briskmoe.compat.aiter.ops.enum import QuantType
+from briskmoe.compat.aiter.ops.shuffle import shuffle_scale
+from briskmoe.formats import groups
+from briskmoe.formats.elements import INT4_ZERO, encode_fp8, unpack_nibbles
+from briskmoe.formats.groups import Quantized
+from briskmoe.formats.names import DEFAULT_BLOCK, MX_GROUP
+
+__all__ = [
+    "get_hip_quant",
+    "get_torch_quant",
+    "per_1x32_f4_quant",
+    "per_1x32_f8_scale_f8_quant",
+    "per_1x32_i4_quant",
+    "per_tensor_quant",
+    "pertoken_quant",
+]
+
+
+def pertoken_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    x_scale: torch.Tensor | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    quant_dtype: torch.dtype = torch.int8,
+    dtypeMax: float | None = None,
+) -> Quantized:
+    """Codes and one scale for each row, `[..., 1]`. `x_scale` multiplies `x` first. Integers truncate."""
+    check_multiples("x", check_tensor("x", x, FLOATS), 1)
+    check_choice("quant_dtype", quant_dtype, (*FP8, torch.int8))
+    check_choice("scale_dtype", scale_dtype, FLOATS)
+    values = x.float() if x_scale is None else x.float() * check_tensor("x_scale", x_scale, FLOATS)
+    limits = torch.finfo(quant_dtype) if quant_dtype in FP8 else torch.iinfo(quant_dtype)
+    if scale is None:
+        largest = limits.max if dtypeMax is None else check_number("dtypeMax", dtypeMax, positive=True)
+        scale = groups.scale_for(values.abs().amax(-1, keepdim=True), largest)
+    levels = values / check_tensor("scale", scale, FLOATS)
+    if quant_dtype in FP8:
+        return encode_fp8(levels, quant_dtype), scale.to(scale_dtype)
+    return levels.clamp(limits.min, limits.max).to(quant_dtype), scale.to(scale_dtype)
+
+
+def per_tensor_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    scale_dtype: torch.dtype = torch.float32,
+    quant_dtype: torch.dtype = torch.int8,
+    dtypeMax: float | None = None,
+) -> Quantized:
+    """Codes and one scale for all of `x`, `[1]`."""
+    flat = check_tensor("x", x, FLOATS).flatten()
+    values = flat if len(flat) else flat.new_zeros(1)  # an empty batch still has a scale
+    codes, scale = pertoken_quant(values, scale, None, scale_dtype, quant_dtype, dtypeMax)
+    return codes.flatten()[: len(flat)].view(x.shape), scale.reshape(1)
+
+
+def _per_1x128_quant(
+    x: torch.Tensor, scale: torch.Tensor | None = None, quant_dtype: torch.dtype = torch.int8
+) -> Quantized:
+    refuse(scale=scale is not None)
+    check_multiples("x", check_tensor("x", x, FLOATS), DEFAULT_BLOCK)
+    codes, scales = pertoken_quant(x.unflatten(-1, (-1, DEFAULT_BLOCK)), quant_dtype=quant_dtype)
+    return codes.flatten(-2), scales.squeeze(-1)
+
+
+def per_1x32_f4_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    quant_dtype: torch.dtype = torch.float4_e2m1fn_x2,
+    shuffle: bool = False,
+    pack_dim: int = -1,
+) -> Quantized:
+    """MXFP4 codes `[..., K/2]` and e8m0 scales `[rows, K/32]`."""
+    refuse(scale=scale is not None, pack_dim=pack_dim != -1)
+    check_choice("quant_dtype", quant_dtype, [torch.float4_e2m1fn_x2])
+    check_multiples("x", check_tensor("x", x, FLOATS), MX_GROUP)
+    codes, scales = groups.quantize_mxfp4(x)
+    return codes.view(quant_dtype), _mx_scales(scales, shuffle)
+
+
+def per_1x32_f8_scale_f8_quant(
+    x: torch.Tensor,
+    scale: torch.Tensor | None = None,
+    quant_dtype: torch.dtype = torch.float8_e4m3fn,
+    scale_type: torch.dtype = torch.float32,
+    shuffle: bool = False,
+) -> Quantized:
+    """FP8 codes and scales `[rows, K/32]`; MXFP8 if `scale_type` is e8m0."""
+    refuse(scale=scale is not None)
+    check_choice("quant_dtype", quant_dtype, FP8)
+    check_choice("scale_type", scale_type, (torch.float32, torch.float8_e8m0fnu))
+    check_multiples("x", check_tensor("x", x, FLOATS), MX_GROUP)
+    if scale_type == torch.float32:
+        codes, scales = groups.quantize_fp8(x, quant_dtype, MX_GROUP)
+        return codes, scales.reshape(-1, scales.shape[-1])
+    codes, scales = groups.quantize_mxfp8(x, quant_dtype)
+    return codes, _mx_scales(scales, shuffle)
+
+
+def per_1x32_i4_quant(weight: torch.Tensor, group_size: int = 32) -> Quantized:
+    """Values from -7 to 7 as int8 `[..., N, K]`, and bf16 scales `[..., K/group_size, N]`."""
+    check_integer("group_size", group_size, 2, MAX_WIDTH)
+    check_multiples("weight", check_tensor("weight", weight, FLOATS), 1, group_size)
+    codes, scales = groups.quantize_int4_groups(weight, group_size)
+    return unpack_nibbles(codes).view(torch.int8) - INT4_ZERO, scales.mT.contiguous().bfloat16()
+
+
+def _unquantized(x: torch.Tensor, *arguments: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    return x, None
+
+
+_QUANTIZERS: dict[QuantType, Callable[..., Any]] = {
+    QuantType.No: _unquantized,
+    QuantType.per_Tensor: per_tensor_quant,
+    QuantType.per_Token: pertoken_quant,
+    QuantType.per_1x32: per_1x32_f4_quant,
+    QuantType.per_1x128: _per_1x128_quant,
+}
+
+
+def get_torch_quant(qType: QuantType) -> Callable[..., Any]:
+    """The quantizer of a scheme's activations."""
+    quant_type = check_member("qType", qType, QuantType)
+    if quant_type not in _QUANTIZERS:
+        raise NotImplementedError(f"qType: briskmoe has no quantizer for {quant_type}")
+    return _QUANTIZERS[quant_type]
+
+
+get_hip_quant = get_torch_quant
+
+
+def _mx_scales(scales: torch.Tensor, shuffle: bool) -> torch.Tensor:
+    plain = scales.reshape(-1, scales.shape[-1]).view(torch.float8_e8m0fnu)
+    result = shuffle_scale(plain) if shuffle else plain
+    assert result is not None
+    return result
