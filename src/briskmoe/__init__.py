@@ -6,6 +6,7 @@ from briskmoe.explanation import explain
 from briskmoe.linear import LinearWeight, linear
 from briskmoe.moe import fused_moe
 from briskmoe.plans.tables import load_tables
+from briskmoe.prebuilt import load_prebuilt, warm_up
 from briskmoe.routing import route
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "explain",
     "fused_moe",
     "linear",
+    "load_prebuilt",
     "load_tables",
     "route",
+    "warm_up",
 ]

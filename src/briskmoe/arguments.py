@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -51,6 +51,13 @@ def check_finite(name: str, tensor: torch.Tensor) -> None:
     """Waits for the device, so it is for load time only."""
     if not tensor.is_meta and not tensor.isfinite().all():
         raise ValueError(f"{name}: got NaN or infinity; expected finite values")
+
+
+def check_have_values(arguments: Mapping[str, object], weights_device: torch.device) -> None:
+    """Scales and biases may come from any device, but from meta only if the weights do."""
+    for name, value in arguments.items():
+        if isinstance(value, torch.Tensor) and value.is_meta and weights_device.type != "meta":
+            raise ValueError(f"{name}: got a tensor on meta; expected one with values")
 
 
 def check_choice(name: str, value: object, options: Collection[object]) -> None:

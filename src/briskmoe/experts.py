@@ -9,7 +9,7 @@ import torch
 
 from briskmoe import ops
 from briskmoe.activation import Activation
-from briskmoe.arguments import FLOATS, check_tensor
+from briskmoe.arguments import FLOATS, check_have_values, check_tensor
 from briskmoe.formats.check import check_codes, check_stack, separate_halves
 from briskmoe.formats.names import values_per_code
 from briskmoe.formats.quantize import Recipe, quantize
@@ -17,8 +17,9 @@ from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels import packing
 from briskmoe.kernels.operands import Layer
 from briskmoe.kernels.specs import ROWS, LayerSpec, StackSpec
+from briskmoe.kernels.target import target_of
 from briskmoe.layer_options import Model, ModelOptions, check_model, check_sizes
-from briskmoe.packed import DeviceLike, PackedModule, arch_of, check_device, check_precision
+from briskmoe.packed import DeviceLike, PackedModule, check_device, check_precision
 from briskmoe.unpacked import dequantize_packed, plain_tensors
 
 
@@ -32,6 +33,7 @@ class Experts(PackedModule):
     hidden_size: int
     intermediate_size: int
     gated: bool
+    _HELD = (*PackedModule._HELD, "_layer")
 
     def __init__(self, layer: Layer, precision: str) -> None:
         if not isinstance(layer, Layer):
@@ -158,14 +160,14 @@ class Experts(PackedModule):
     def _specs(self) -> tuple[StackSpec, ...]:
         return self._layer.spec.up, self._layer.spec.down
 
-    def _plain(self) -> dict[str, torch.Tensor]:
+    def _plain(self, device: torch.device) -> dict[str, torch.Tensor]:
         layer = self._layer
-        plain = plain_tensors("w1", layer.spec.up, layer.up) | plain_tensors(
-            "w2", layer.spec.down, layer.down
-        )
-        if layer.input_scale is not None and layer.intermediate_scale is not None:
-            plain.update(input_scale=layer.input_scale, intermediate_scale=layer.intermediate_scale)
-        return plain
+        plain = plain_tensors("w1", layer.spec.up, layer.up, device)
+        plain |= plain_tensors("w2", layer.spec.down, layer.down, device)
+        static = {"input_scale": layer.input_scale, "intermediate_scale": layer.intermediate_scale}
+        return plain | {
+            name: scale.to(device, copy=True) for name, scale in static.items() if scale is not None
+        }
 
     def _options(self) -> dict[str, Any]:
         spec = self._layer.spec
@@ -188,6 +190,7 @@ def _take_stacks(arguments: dict[str, Any]) -> tuple[list[WeightStack], Model]:
     format, block_size = arguments.pop("format"), arguments.pop("block_size", None)
     w1, w2 = (check_codes(name, arguments.pop(name), format) for name in ("w1", "w2"))
     check_tensor("w2", w2, [w1.dtype], w1.device)
+    check_have_values(arguments, w1.device)
     sizes = check_sizes(w1, w2, values_per_code(format))
     up, down = (
         check_stack(
@@ -208,7 +211,8 @@ def _take_stacks(arguments: dict[str, Any]) -> tuple[list[WeightStack], Model]:
 
 def _pack_layer(stacks: list[WeightStack], model: Model) -> Layer:
     """Empties `stacks`, so that plain w1 can be freed before w2 is packed."""
-    layouts = {packing.layout_for(stack, arch_of(model.device)) for stack in stacks}
+    arch = target_of(model.device).arch if model.device.type == "cuda" else None
+    layouts = {packing.layout_for(stack, arch) for stack in stacks}
     layout = layouts.pop() if len(layouts) == 1 else ROWS
     up_spec, up = packing.pack(stacks.pop(0), layout, model.w1_bias, model.device)
     down_spec, down = packing.pack(stacks.pop(0), layout, model.w2_bias, model.device)

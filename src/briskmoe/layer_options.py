@@ -12,6 +12,7 @@ from briskmoe.arguments import (
     check_applies,
     check_finite,
     check_flag,
+    check_have_values,
     check_number,
     check_shape,
     check_tensor,
@@ -79,6 +80,7 @@ def check_model(options: ModelOptions, format: str, sizes: Sizes, home: torch.de
     for name in options:
         if name not in known:
             raise TypeError(f"{name}: got an unknown option; expected one of {', '.join(known)}")
+    check_have_values(options, home)
     activation = options.get("activation", "silu")
     interleaved, weight_on_input = options.get("interleaved", False), options.get("weight_on_input", False)
     check_flag("interleaved", interleaved)

@@ -7,16 +7,25 @@ from typing import Any
 import torch
 
 from briskmoe import dispatch, ops
-from briskmoe.arguments import FLOATS, FP8, check_choice, check_shape, check_tensor, check_width, shape_error
+from briskmoe.arguments import (
+    FLOATS,
+    FP8,
+    check_choice,
+    check_have_values,
+    check_shape,
+    check_tensor,
+    check_width,
+    shape_error,
+)
 from briskmoe.call_options import check_input, check_input_scale, check_output, check_plan_options
 from briskmoe.formats.check import check_block_size, check_scale_values
 from briskmoe.formats.quantize import Recipe, quantize
 from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels import packing
 from briskmoe.kernels.operands import PackedStack
-from briskmoe.kernels.specs import StackSpec
+from briskmoe.kernels.specs import ROWS, StackSpec
 from briskmoe.layer_options import check_bias
-from briskmoe.packed import DeviceLike, PackedModule, arch_of, check_device, check_precision
+from briskmoe.packed import DeviceLike, PackedModule, check_device, check_precision
 from briskmoe.unpacked import dequantize_packed, plain_tensors
 
 _FORMATS = ("fp8_channel", "fp8_block")
@@ -27,6 +36,7 @@ class LinearWeight(PackedModule):
 
     in_features: int
     out_features: int
+    _HELD = (*PackedModule._HELD, "_spec", "_packed")
 
     def __init__(self, spec: StackSpec, packed: PackedStack, precision: str) -> None:
         if not isinstance(spec, StackSpec):
@@ -93,8 +103,9 @@ class LinearWeight(PackedModule):
     ) -> LinearWeight:
         precision = check_precision(precision, stack.format)
         bias = check_bias("bias", bias, (stack.codes.shape[1],))
-        layout = packing.layout_for(stack, arch_of(device))
-        return cls(*packing.pack(stack, layout, None if bias is None else bias[None], device), precision)
+        check_have_values({"weight_scale": stack.scale, "bias": bias}, stack.codes.device)
+        # Row-major on every GPU, because large products go to torch's own FP8 GEMM.
+        return cls(*packing.pack(stack, ROWS, None if bias is None else bias[None], device), precision)
 
     def _hold(self, spec: StackSpec, packed: PackedStack) -> None:
         self._spec, self._packed = spec, packed
@@ -107,8 +118,8 @@ class LinearWeight(PackedModule):
     def _specs(self) -> tuple[StackSpec, ...]:
         return (self._spec,)
 
-    def _plain(self) -> dict[str, torch.Tensor]:
-        stacked = plain_tensors("weight", self._spec, self._packed)
+    def _plain(self, device: torch.device) -> dict[str, torch.Tensor]:
+        stacked = plain_tensors("weight", self._spec, self._packed, device)
         return {name.replace("weight_bias", "bias"): tensor[0] for name, tensor in stacked.items()}
 
     def _options(self) -> dict[str, Any]:

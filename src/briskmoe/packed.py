@@ -3,16 +3,17 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
-from briskmoe.arguments import FLOATS, check_choice
+from briskmoe.arguments import FLOATS, FP8, check_choice, check_have_values
 from briskmoe.formats.names import PRECISIONS, default_precision
 from briskmoe.kernels.specs import StackSpec
 from briskmoe.kernels.target import target_of
 
 DeviceLike = torch.device | str | int
+_META = torch.device("meta")
 
 
 def check_precision(precision: str | None, format: str) -> str:
@@ -41,10 +42,6 @@ def check_device(device: DeviceLike | None, default: torch.device) -> torch.devi
     return named
 
 
-def arch_of(device: torch.device) -> str | None:
-    return target_of(device).arch if device.type == "cuda" else None
-
-
 class PackedModule(torch.nn.Module, ABC):
     """The packed tensors are neither parameters nor buffers, so no cast of a parent can reach them.
 
@@ -58,13 +55,14 @@ class PackedModule(torch.nn.Module, ABC):
     # A torch.library op takes only tensors and plain values, so it gets the state in this form.
     _operands: list[torch.Tensor | None]
     _description: str
+    _HELD: ClassVar[tuple[str, ...]] = "device", "_operands", "_description"  # set by packing; never stored
 
     @abstractmethod
     def _specs(self) -> tuple[StackSpec, ...]: ...
 
     @abstractmethod
-    def _plain(self) -> dict[str, torch.Tensor]:
-        """The tensor arguments of `from_quantized` that give this module."""
+    def _plain(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """Copies of the tensor arguments of `from_quantized` that give this module."""
 
     @abstractmethod
     def _options(self) -> dict[str, Any]:
@@ -91,7 +89,8 @@ class PackedModule(torch.nn.Module, ABC):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(1, dtype=torch.uint8, device=self.device)).device
         if device != self.device:
-            plain = self._plain()
+            check_device(device, device)
+            plain = self._plain(_META if self.device == _META else device)
             if self.device.type == "meta":  # to_empty(): any valid values serve until a load
                 plain = {name: _placeholder(tensor, device) for name, tensor in plain.items()}
             moved = self._rebuilt(plain, device)
@@ -99,7 +98,7 @@ class PackedModule(torch.nn.Module, ABC):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor.contiguous() for name, tensor in self._plain().items()})
+        destination.update({prefix + name: tensor for name, tensor in self._plain(self.device).items()})
 
     def _load_from_state_dict(
         self,
@@ -114,7 +113,7 @@ class PackedModule(torch.nn.Module, ABC):
         # The base class runs the hooks. It has no state, so it finds every key unexpected.
         foreign: list[str] = []
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, [], foreign, error_msgs)
-        plain = self._plain()
+        plain = self._plain(_META)
         unexpected_keys += [key for key in foreign if key.removeprefix(prefix) not in plain]
         given = {name: state_dict[prefix + name] for name in plain if prefix + name in state_dict}
         if strict:
@@ -126,10 +125,12 @@ class PackedModule(torch.nn.Module, ABC):
             error_msgs.append(f"{prefix}{error}")
 
     def _load(self, plain: dict[str, torch.Tensor], given: dict[str, Any], assign: bool) -> None:
-        """Changes nothing unless every tensor fits."""
-        plain.update({name: _conform(name, tensor, plain[name]) for name, tensor in given.items()})
+        """Changes nothing unless every tensor fits. `plain` gives the shapes and dtypes."""
+        given = {name: _conform(name, tensor, plain[name]) for name, tensor in given.items()}
+        check_have_values(given, self.device)
+        plain = given if len(given) == len(plain) else self._plain(self.device) | given
         if self.device.type == "meta" and assign:
-            loaded = self._rebuilt(plain, next(iter(plain.values())).device)
+            loaded = self._rebuilt(plain, next(iter(given.values())).device)
             self._adopt(loaded, loaded._operands)
             return
         loaded = self._rebuilt(plain, self.device)
@@ -147,9 +148,13 @@ class PackedModule(torch.nn.Module, ABC):
         self._adopt(loaded, self._operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # As bytes, because the pickle module cannot restore FP8 storage.
-        plain = {name: (t.contiguous().view(torch.uint8), t.dtype) for name, t in self._plain().items()}
-        return _unpickle, (type(self), plain, self._options()), {"training": self.training}
+        # FP8 goes as bytes, because the pickle module cannot restore its storage.
+        plain = {
+            name: (tensor.view(torch.uint8) if tensor.dtype in FP8 else tensor, tensor.dtype)
+            for name, tensor in self._plain(self.device).items()
+        }
+        rest = {name: value for name, value in super().__getstate__().items() if name not in self._HELD}
+        return _unpickle, (type(self), plain, self._options()), rest
 
 
 def _unpickle(
@@ -166,8 +171,6 @@ def _conform(name: str, given: object, current: torch.Tensor) -> torch.Tensor:
     """`given` in the shape and dtype of `current`, if that changes no value."""
     if not isinstance(given, torch.Tensor):
         raise TypeError(f"{name}: got {type(given).__name__}; expected a tensor")
-    if given.is_meta and not current.is_meta:
-        raise ValueError(f"{name}: got a tensor on meta; expected one with values")
     tensor = given.detach()
     if current.dtype == torch.uint8 and tensor.dtype in (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu):
         tensor = tensor.view(torch.uint8)

@@ -16,6 +16,7 @@ from briskmoe.arguments import (
     check_tensor,
     shape_error,
 )
+from briskmoe.formats.chunks import expert_chunks
 from briskmoe.formats.elements import decode_scale
 from briskmoe.formats.names import (
     BLOCK_SIZES,
@@ -88,9 +89,9 @@ def check_stack(
 
 def check_scale_values(name: str, scale: object, format: str) -> torch.Tensor:
     checked = _as_stored(check_tensor(name, scale, _SCALE_DTYPES[format]))
-    if checked.numel():
-        # Only the largest E8M0 byte can be NaN, so one of them stands for all.
-        check_finite(name, decode_scale(checked.max() if checked.dtype == torch.uint8 else checked))
+    rows = torch.atleast_1d(checked)
+    for chunk in expert_chunks(len(rows), 4 * rows[:1].numel(), rows.device):  # 4: it widens to float32
+        check_finite(name, decode_scale(rows[chunk]))
     return checked
 
 

@@ -47,9 +47,4 @@ def decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
 
 def decode_scale(scale: torch.Tensor) -> torch.Tensor:
     """Float32 from any scale; bytes are E8M0."""
-    if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
-        return scale.float()
-    exponent = scale.view(torch.uint8).int()
-    # Byte 0 is float32's largest subnormal power of two, and byte 255 is NaN: both set this bit.
-    top_mantissa_bit = ((exponent == 0) | (exponent == E8M0_NAN)).int() << 22
-    return ((exponent << 23) | top_mantissa_bit).view(torch.float32)
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()

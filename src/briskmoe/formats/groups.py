@@ -56,14 +56,14 @@ def quantize_fp8(
     return encode_fp8(groups / scale, dtype).flatten(-2), scale.squeeze(-1)
 
 
-def _mx_scale(peak: torch.Tensor, largest: float, mantissa_bits: int, rounding: str) -> torch.Tensor:
+def _mx_scale(peak: torch.Tensor, largest: float, rounding: str) -> torch.Tensor:
     if rounding == "up":
         fraction, exponent = torch.frexp(divide(peak, largest))
         biased = torch.where(fraction == 0, 0, exponent - (fraction == 0.5).int() + E8M0_BIAS)
     else:
-        # Round the peak to the element's mantissa, then give it the element's top exponent.
-        half_step = 1 << (22 - mantissa_bits)
-        biased = ((peak.view(torch.int32) + half_step) >> 23) - int(math.log2(largest))
+        # Round the peak to one mantissa bit (compressed-tensors does so for MXFP8 too),
+        # then give it the element's top exponent.
+        biased = ((peak.view(torch.int32) + (1 << 21)) >> 23) - int(math.log2(largest))
     return torch.where(peak.isfinite(), biased.clamp(0, E8M0_NAN - 1), E8M0_NAN).to(torch.uint8)
 
 
@@ -71,13 +71,13 @@ def quantize_mxfp8(
     values: torch.Tensor, dtype: torch.dtype = torch.float8_e4m3fn, rounding: str = "up"
 ) -> Quantized:
     groups = _split(values.float(), MX_GROUP)
-    scale = _mx_scale(_peak(groups), torch.finfo(dtype).max, 3, rounding)
+    scale = _mx_scale(_peak(groups), torch.finfo(dtype).max, rounding)
     return encode_fp8(groups / decode_scale(scale), dtype).flatten(-2), scale.squeeze(-1)
 
 
 def quantize_mxfp4(values: torch.Tensor, rounding: str = "up") -> Quantized:
     groups = _split(values.float(), MX_GROUP)
-    scale = _mx_scale(_peak(groups), E2M1_MAX, 1, rounding)
+    scale = _mx_scale(_peak(groups), E2M1_MAX, rounding)
     return encode_e2m1((groups / decode_scale(scale)).flatten(-2)), scale.squeeze(-1)
 
 

@@ -1,6 +1,5 @@
 """Float matrices to a stack, a few experts at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -19,13 +18,13 @@ from briskmoe.arguments import (
 )
 from briskmoe.formats import groups
 from briskmoe.formats.check import check_block_size, gate_first
+from briskmoe.formats.chunks import gather_chunks
 from briskmoe.formats.dequantize import spread_blocks
 from briskmoe.formats.elements import E2M1_MAX, encode_fp8
 from briskmoe.formats.names import FORMATS, FP8_FORMATS, MX_FORMATS
 from briskmoe.formats.stack import WeightStack
 
 _DEFAULT_INT4_GROUP = 32
-_CHUNK_VALUES = 1 << 24
 
 _Parts = dict[str, torch.Tensor]  # tensor fields of a WeightStack
 
@@ -69,12 +68,6 @@ class Recipe:
             )
 
 
-def expert_chunks(experts: int, values_each: int) -> Iterator[slice]:
-    """Runs of experts that are small enough to hold in float32."""
-    step = max(_CHUNK_VALUES // values_each, 1)
-    return (slice(start, start + step) for start in range(0, experts, step))
-
-
 def quantize(
     weights: torch.Tensor,
     recipe: Recipe,
@@ -85,19 +78,16 @@ def quantize(
     device: torch.device | None = None,
 ) -> WeightStack:
     """Quantizes [E, N, K] on `device`. `name` is what errors call the tensor."""
-    experts, rows, columns = weights.shape
-    recipe.check_columns(name, columns)
-    device = device or weights.device
-    whole: _Parts = {}
-    for chunk in [slice(None)] if device.type == "meta" else expert_chunks(experts, rows * columns):
+    recipe.check_columns(name, weights.shape[2])
+
+    def parts_of(chunk: slice) -> _Parts:
         values = weights.detach()[chunk].to(device)
         if recipe.format == "unquantized" and values.dtype not in HALVES:
             values = values.bfloat16()
         check_finite(name, values)
-        for field, part in _quantize(gate_first(values) if interleaved else values, recipe, gated).items():
-            if field not in whole:
-                whole[field] = part.new_empty(experts, *part.shape[1:])
-            whole[field][chunk] = part
+        return _quantize(gate_first(values) if interleaved else values, recipe, gated)
+
+    whole = gather_chunks(parts_of, weights.shape, device or weights.device)
     return WeightStack(recipe.format, block=recipe.block, gated=gated, **whole)
 
 

@@ -1,0 +1,25 @@
+import dataclasses
+import importlib.util
+
+import pytest
+import torch
+
+from briskmoe import dispatch
+from briskmoe.kernels.target import ARCHITECTURES
+from briskmoe.plans.choice import choose
+
+_HAS_GPU = torch.cuda.is_available()
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)] if _HAS_GPU else ["interpreted"])
+def kernel_device(request, monkeypatch):
+    """A device whose tensors go to the kernels: the GPU, or the CPU with Triton's interpreter."""
+    if request.param == "cuda":
+        return "cuda"
+    if not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
+    target = dataclasses.replace(ARCHITECTURES["sm_90"], processors=6)
+    monkeypatch.setattr(
+        dispatch, "kernels_for", lambda _, problem: (target, problem and choose(problem, target))
+    )
+    return "cpu"
