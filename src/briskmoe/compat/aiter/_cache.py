@@ -64,9 +64,7 @@ def packed_copy(
                 ]
                 entry = _entries[key] = _Entry(packed, watchers, versions, checksums)
             elif not _is_current(entry, versions, checksums):
-                # Loading keeps the addresses, which captured graphs hold.
-                tensors = {name: value for name, value in convert().items() if name != "format"}
-                entry.packed._load(entry.packed._plain(), tensors, assign=False)
+                _reload(entry.packed, convert())
                 entry.versions, entry.checksums = versions, checksums
     return entry.packed
 
@@ -78,6 +76,17 @@ def invalidate_cache() -> None:
     """
     for entry in list(_entries.values()):
         entry.versions = None
+
+
+def _reload(packed: Experts | LinearWeight, arguments: dict[str, Any]) -> None:
+    """Keeps the addresses, which captured graphs hold."""
+    try:
+        packed.load_state_dict({name: value for name, value in arguments.items() if name != "format"})
+    except RuntimeError as error:
+        heading, _, reason = str(error).partition("\n\t")
+        if "state_dict" not in heading:
+            raise
+        raise ValueError(reason) from None  # what the first call would have raised for these values
 
 
 def _is_current(entry: _Entry, versions: list[tuple[int, int]], checksums: list[torch.Tensor] | None) -> bool:

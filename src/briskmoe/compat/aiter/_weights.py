@@ -7,6 +7,7 @@ import torch
 from briskmoe.arguments import FLOATS, FP8, HALVES, check_tensor, shape_error
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_multiples, reshaped
+from briskmoe.compat.aiter.dtypes import i4x2
 from briskmoe.compat.aiter.ops.enum import QuantType
 from briskmoe.formats.check import E8M0
 from briskmoe.formats.elements import INT4_ZERO, pack_nibbles
@@ -21,9 +22,7 @@ _FORMATS: dict[QuantType, dict[torch.dtype, str]] = {
     QuantType.per_Tensor: dict.fromkeys(FP8, "fp8_tensor"),
     QuantType.per_Token: dict.fromkeys(FP8, "fp8_channel")
     | dict.fromkeys((torch.uint32, torch.int32), "int4_channel"),
-    QuantType.per_1x32: dict.fromkeys(FP4, "mxfp4")
-    | dict.fromkeys(FP8, "mxfp8")
-    | {torch.int4: "int4_group"},
+    QuantType.per_1x32: dict.fromkeys(FP4, "mxfp4") | dict.fromkeys(FP8, "mxfp8") | {i4x2: "int4_group"},
     QuantType.per_1x128: _BLOCK_FORMATS,
     QuantType.per_128x128: _BLOCK_FORMATS,
 }

@@ -7,7 +7,8 @@ from briskmoe.kernels.target import target_of
 __all__ = ["bf16", "fp4x2", "fp8", "fp8_e8m0", "fp16", "fp32", "i4x2", "i8", "i32", "u8", "u32"]
 
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
-fp4x2, fp8_e8m0, i4x2 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu, torch.int4
+fp4x2, fp8_e8m0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+i4x2: torch.dtype = torch.int4  # type: ignore[attr-defined]
 i8, i32, u8, u32 = torch.int8, torch.int32, torch.uint8, torch.uint32
 fp8: torch.dtype
 
