@@ -1,0 +1,45 @@
+"""Every format builds for every architecture, without a GPU, into the instructions that it should use."""
+
+import re
+
+import pytest
+
+from briskmoe.kernels.specs import GROUPED, PATHS
+from briskmoe.kernels.target import ARCHITECTURES
+from support.tuning_helpers import run_helper
+
+FP8_MFMA, SCALED_MFMA = r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_scale_f32_\w+_f8f6f4"
+FP8_WGMMA = r"wgmma\.mma_async.*e4m3\.e4m3"
+SCALED_FP8 = [f"{format} a8 grouped" for format in ("fp8_tensor", "fp8_channel", "fp8_block")]
+INSTRUCTIONS = {
+    "gfx942": dict.fromkeys([*SCALED_FP8, "dense"], FP8_MFMA),
+    "gfx950": dict.fromkeys(["mxfp8 a8 grouped", "mxfp4 a8 grouped", "mxfp4 a4 grouped"], SCALED_MFMA),
+    "sm_90": dict.fromkeys(SCALED_FP8, FP8_WGMMA),
+}
+
+
+def faults(arch, paths, child_env):
+    """Each architecture gets a process of its own: Triton's AMD backend carries state between them."""
+    report = run_helper("tuning_compile", arch, *paths, env=child_env)
+    for case, kernels in report.items():
+        for kernel in kernels:
+            if "error" in kernel:
+                yield f"{case}, {kernel['kernel']}: {kernel['error']}"
+            elif kernel["shared_bytes"] > ARCHITECTURES[arch].shared_bytes:
+                yield f"{case}, {kernel['kernel']}: takes {kernel['shared_bytes']} bytes of shared memory"
+            elif kernel["spill_bytes"] and arch.startswith("gfx"):
+                yield f"{case}, {kernel['kernel']}: spills {kernel['spill_bytes']} bytes"
+    for case, pattern in INSTRUCTIONS.get(arch, {}).items():
+        products = [kernel["instructions"] for kernel in report[case] if kernel.get("instructions")]
+        if not products or not all(re.fullmatch(pattern, name) for names in products for name in names):
+            yield f"{case}: uses {products}, expected {pattern}"
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
+def test_every_format_and_path_builds(arch, child_env):
+    assert list(faults(arch, PATHS, child_env)) == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_every_format_builds_for_other_nvidia_cards(arch, child_env):
+    assert list(faults(arch, [GROUPED], child_env)) == []

@@ -1,0 +1,36 @@
+"""The tables that come with the package."""
+
+import pytest
+import torch
+
+from briskmoe.kernels.target import target_of
+from briskmoe.plans import tables
+from briskmoe.plans.candidates import candidates
+from briskmoe.prebuilt.calls import problem_of
+from briskmoe.tuning.checking import faults_of
+from briskmoe.tuning.trial import Trial
+
+FILES = sorted(tables.SHIPPED_FOLDER.glob("*.csv"))
+
+
+def test_every_row_is_legal_and_has_a_key_of_its_own():
+    assert list(faults_of(row for file in FILES for row in tables.read_table(file))) == []
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_rows_were_measured_on_nvidia_cards(file):
+    assert all(row.us and row.card and row.arch.startswith("sm_") for row in tables.read_table(file))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_every_row_is_right_at_both_ends_of_its_bucket(file):
+    target = target_of(torch.device("cuda", 0))
+    rows = [row for row in tables.read_table(file) if row.arch == target.arch]
+    if not rows:
+        pytest.skip(f"no rows for {target.arch}")
+    for shape in dict.fromkeys(row.shape for row in rows):
+        trial = Trial(shape, max(row.bucket for row in rows), target, "cuda:0")
+        for row in (row for row in rows if row.shape == shape):
+            legal = candidates(problem_of(shape, trial.copies[0], row.bucket), target)
+            assert trial.time(row.bucket, next(plan for plan in legal if plan.name == row.plan)) > 0

@@ -1,0 +1,134 @@
+"""Tables as they are written, and as spreadsheets hand them back."""
+
+import csv
+import io
+from dataclasses import replace
+
+import pytest
+
+from briskmoe.activation import Activation
+from briskmoe.plans import sheet
+from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.plans.table_file import Row, fastest_rows, format_table, read_table, write_table
+
+PLAIN = Row("sm_90", "NVIDIA H200", Shape("mxfp4", 6144, 512, 257, 9), 2048, "grouped/a/b", 812.5, 900.25)
+DETAILED = Shape("int4_group", 256, 128, 8, 2, group=64, activation=Activation("swiglu", 5), zero_points=True)
+ROWS = [
+    Row("gfx942", "", Shape("fp8_block", 256, 384, kind=DENSE, element="e4m3fnuz"), 1, "small_batch/a"),
+    replace(PLAIN, shape=DETAILED),
+    PLAIN,
+]
+CLEAN = format_table(ROWS)
+
+
+def cells():
+    return list(csv.reader(io.StringIO(CLEAN)))
+
+
+def joined(rows, delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows(rows)
+    return text.getvalue()
+
+
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16 with tabs": joined(cells(), "\t").encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n").encode(),
+    "cr": CLEAN.replace("\n", "\r").encode(),
+    "decimal commas": ("sep=;\n" + joined(cells(), ";").replace(".", ",")).encode(),
+    "blank rows": CLEAN.replace("\n", "\n\n,,,\n").encode(),
+    "stray spaces": CLEAN.replace(",", " ,\u00a0 ").encode(),
+    "upper case": CLEAN.upper().encode(),
+    "column order": joined(row[::-1] for row in cells()).encode(),
+    "title": ("Tuned on Montée, run 2\n\n" + CLEAN).encode("cp1252"),
+    "all quoted": joined(cells(), quoting=csv.QUOTE_ALL).encode(),
+    "thousands": CLEAN.replace("6144", '"6,144"').replace("2048", "2048.0").encode(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_saved_files_read_like_clean_ones(name, tmp_path):
+    (tmp_path / "t.csv").write_bytes(SAVED[name])
+    assert read_table(tmp_path / "t.csv") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        ("version", "2"),
+        ("arch", "hopper"),
+        ("format", "fp6"),
+        ("hidden", "6.144"),
+        ("hidden", "9" * 5000),
+        ("hidden", "131072"),
+        ("experts", "-1"),
+        ("top_k", ""),
+        ("gated", "maybe"),
+        ("precision", "a2"),
+        ("activation", "tanh"),
+        ("tokens", "3"),
+        ("plan", ""),
+        ("us", "nan"),
+        ("us", "1,234"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_bad_cell_is_reported_with_file_line_and_column(column, cell, tmp_path):
+    rows = cells()
+    position = rows[0].index(column)
+    rows[3][position] = cell
+    (tmp_path / "t.csv").write_text("A title\n" + joined(rows))
+    with pytest.raises(ValueError, match=rf"t\.csv, line 5, column {position + 1} \({column}\): got"):
+        read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "no header"),
+        (b"PK\x03\x04\x00\x00", "binary file"),
+        (CLEAN.replace("rules_us", "US").encode(), "each column once"),
+        (CLEAN.replace("812.50", "812,50").encode(), "line 3: got .* cells"),
+        (b"hidden,intermediate\n" + b"1,1\n" * (sheet.MAX_ROWS + 1), "too many rows"),
+        (b"hidden,intermediate\n" + b"1" * 200_000, "line 2: field larger"),
+    ],
+    ids=range(6),
+)
+def test_files_that_are_no_tables_are_refused(data, message, tmp_path):
+    (tmp_path / "t.csv").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        read_table(tmp_path / "t.csv")
+
+
+def test_a_huge_file_is_refused_without_being_read(tmp_path):
+    with open(tmp_path / "t.csv", "wb") as file:
+        file.truncate(1 << 36)
+    with pytest.raises(ValueError, match="too large"):
+        read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("card", ["=1+1", "+1", "-1", "@SUM(A1)", "'quoted", 'a,"b";=c', "x\n=1"])
+def test_written_text_is_no_formula_and_reads_back(card, tmp_path):
+    write_table(tmp_path / "t.csv", [replace(PLAIN, card=card)])
+    with open(tmp_path / "t.csv", newline="") as file:
+        assert not any(cell.startswith(tuple("=+-@")) for row in csv.reader(file) for cell in row)
+    assert read_table(tmp_path / "t.csv")[0].card == card
+
+
+def test_a_failed_write_keeps_the_old_table(tmp_path, monkeypatch):
+    def fail(*paths):
+        raise OSError("disk full")
+
+    write_table(tmp_path / "t.csv", ROWS)
+    monkeypatch.setattr(sheet.os, "replace", fail)
+    with pytest.raises(OSError, match="disk full"):
+        write_table(tmp_path / "t.csv", [PLAIN])
+    assert read_table(tmp_path / "t.csv") == ROWS
+    assert [path.name for path in tmp_path.iterdir()] == ["t.csv"]
+
+
+def test_merging_keeps_the_faster_row():
+    faster, untimed = replace(PLAIN, card="nvidia  h200", plan="b", us=1.0), replace(PLAIN, us=None)
+    assert fastest_rows([untimed, PLAIN, faster]) == [faster]

@@ -1,0 +1,1 @@
+from support.tuning_helpers import shipped  # noqa: F401

@@ -1,0 +1,49 @@
+"""Jobs that stand in for the compiler and the GPU in the tuner's real worker processes.
+
+A plan's time is the sum of its stages' costs. `faults` says how a plan fails instead.
+"""
+
+import os
+import time
+import zlib
+from functools import partial
+
+from briskmoe.tuning.trial import WrongResult
+from briskmoe.tuning.tuner import Jobs
+
+
+def cost(plan):
+    stages = (("up", plan.up), ("down", plan.down))
+    return 100 + sum(zlib.crc32(f"{role}{plan.path}{stage}".encode()) % 1000 / 50 for role, stage in stages)
+
+
+def fake_jobs(faults=None, compile_seconds=0):
+    return Jobs(partial(_compile, faults or {}, compile_seconds), _set_up, partial(_time, faults or {}))
+
+
+def _compile(faults, seconds, call, key, deadline):
+    if time.monotonic() > deadline:
+        return False
+    if faults.get(call.plan.name) == "compiler crash":
+        os._exit(11)
+    time.sleep(seconds)
+    return True
+
+
+def _set_up(shape, largest_bucket, target, device):
+    os.environ["LAYER_IS_SET_UP"] = "1"
+
+
+def _time(faults, bucket, plan):
+    assert os.environ["LAYER_IS_SET_UP"]
+    match faults.get(plan.name):
+        case "wrong":
+            raise WrongResult("a row is off by 1")
+        case "fault":
+            del os.environ["LAYER_IS_SET_UP"]  # as on a GPU, nothing works in this process afterwards
+            raise RuntimeError("an illegal memory access was encountered")
+        case "crash":
+            os._exit(11)
+        case "hang":
+            time.sleep(600)
+    return cost(plan)

@@ -1,0 +1,59 @@
+"""Serves one layer at many batch sizes, and prints how many kernels that compiled.
+
+Run as `python -m support.tuning_server [warm]`. Without a GPU, everything happens as on an H100 up to
+the loading of a kernel's code, and nothing is launched.
+"""
+
+import contextlib
+import json
+import sys
+import warnings
+
+import torch
+import triton
+
+import briskmoe
+from briskmoe import dispatch, experts, synthetic
+from briskmoe.kernels import compiler
+from briskmoe.kernels.target import Target
+from briskmoe.plans.choice import choose
+from support.tuning_helpers import SMALL
+
+TOKENS = (1, 2, 3, 8, 15, 16, 17, 33, 100, 256, 300, 1000, 1025, 4096, 4097, 10_000, 40_000)
+
+
+def pretend_gpu():
+    card = Target("sm_90", "A card with fewer processors", 78, 227 << 10)
+    dispatch.kernels_for = lambda device, problem: (card, problem and choose(problem, card))
+    experts.arch_of = lambda device: card.arch
+    compiler.bind = lambda compiled, constant: lambda grid, arguments: None
+    torch.cuda.current_device = lambda: 0
+    torch.cuda.device = lambda device: contextlib.nullcontext()
+
+
+def serve(warm):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        pretend_gpu()
+    layer = synthetic.random_weights(SMALL, device)
+    on_cpu = briskmoe.Experts.from_quantized(**layer.state_dict(), format=SMALL.format, device="cpu")
+    if warm:
+        briskmoe.warm_up(layer, SMALL.top_k, ids_dtype=torch.int32)
+    compiled, errors = [], []
+    triton.knobs.compilation.listener = lambda src, **details: compiled.append(src.name)
+    for tokens in TOKENS:
+        x, weights, ids = synthetic.random_batch(SMALL, tokens + 1, device)
+        batch = x[1:], weights[1:], ids[1:]  # the routing tensors start off a 16-byte boundary
+        result = briskmoe.fused_moe(batch[0], layer, *batch[1:])
+        if device == "cuda":
+            x, weights, ids = (tensor[-64:].cpu() for tensor in batch)
+            exact = briskmoe.fused_moe(x.float(), on_cpu, weights, ids)
+            errors.append(float((result[-64:].cpu() - exact).norm() / exact.norm()))
+    return {"compiled": compiled, "errors": errors}
+
+
+if __name__ == "__main__":
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        report = serve("warm" in sys.argv)
+    print(json.dumps(report | {"warnings": [str(warning.message) for warning in caught]}))

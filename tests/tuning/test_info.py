@@ -1,0 +1,68 @@
+"""`briskmoe info`."""
+
+from dataclasses import replace
+
+import pytest
+
+from briskmoe.cli.main import main
+from briskmoe.kernels.target import ARCHITECTURES
+from briskmoe.plans.table_file import read_table, write_table
+from briskmoe.tuning.presets import PRESETS
+from support.tuning_helpers import H200, row
+
+pytestmark = pytest.mark.usefixtures("shipped")
+
+
+@pytest.fixture
+def info(capsys):
+    def run(*arguments):
+        status = main(["info", *map(str, arguments)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_it_says_which_plan_and_why(info, tmp_path):
+    write_table(table := tmp_path / "t.csv", [row(1)])
+    where = "--arch", "sm_90", "--card", H200.card
+    status, text = info("--shapes", table, "--tables", table, "--tokens", 3, 5, *where)
+    assert status == 0
+    assert f"4 tokens  {row(1).plan}  (user table, borrowed from" in text
+    assert f"8 tokens  {row(0, bucket=8).plan}  (rules: no table has a row" in text
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_preset_has_a_plan_for_every_bucket(arch, info):
+    status, text = info("--preset", "all", "--arch", arch)
+    assert status == 0
+    assert text.count(" tokens  ") == 16 * sum(map(len, PRESETS.values()))
+
+
+def test_check_names_duplicate_and_illegal_rows(info, tmp_path):
+    write_table(tmp_path / "a.csv", [row(0)])
+    assert info("--check", tmp_path / "a.csv") == (0, "1 rows, 0 faults\n")
+    write_table(tmp_path / "b.csv", [row(1), replace(row(0, bucket=8), plan="gone")])
+    status, text = info("--check", tmp_path)
+    assert status == 1
+    assert (
+        "b.csv, line 2: has the same key as" in text and "b.csv, line 3: 'gone' is not a legal plan" in text
+    )
+
+
+def test_merge_keeps_the_faster_row_and_what_was_there(info, tmp_path):
+    rows = {"a": [row(0, us=5), row(0, bucket=8, us=5)], "b": [row(1, us=4)], "out": [row(0, bucket=1)]}
+    for name in rows:
+        write_table(tmp_path / f"{name}.csv", rows[name])
+    assert info("--merge", tmp_path / "a.csv", tmp_path / "b.csv", "--out", tmp_path / "out.csv")[0] == 0
+    assert read_table(tmp_path / "out.csv") == [*rows["out"], *rows["b"], rows["a"][1]]
+
+
+def test_alone_it_lists_the_presets(info):
+    status, text = info()
+    assert status == 0 and all(name in text for name in PRESETS)
+
+
+@pytest.mark.parametrize("arguments", [("--tp", 2), ("--out", "x.csv"), ("--preset", "all", "--check")])
+def test_options_that_would_be_dropped_are_refused(arguments, info):
+    status, text = info(*arguments)
+    assert status == 2 and "expected" in text

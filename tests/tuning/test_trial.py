@@ -1,0 +1,65 @@
+"""The check that candidates must pass, on real kernels: in the interpreter where there is no GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from briskmoe import fused_moe, linear, synthetic
+from briskmoe.kernels.target import ARCHITECTURES, target_of
+from briskmoe.plans.candidates import candidates
+from briskmoe.plans.shape import DENSE, FORMATS, Shape
+from briskmoe.prebuilt.calls import problem_of
+from briskmoe.tuning import trial
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+TARGET = ARCHITECTURES["gfx942"] if DEVICE == "cpu" else target_of(torch.device(DEVICE))
+LAYER = Shape("mxfp4", 128, 64, 2, 2, "a8", bias_dtype="float32")
+
+
+def first_plan(shape, bucket, monkeypatch):
+    monkeypatch.setattr(trial, "ROUNDS", 1)
+    monkeypatch.setattr(trial, "calls_per_round", lambda tokens: 1)
+    subject = trial.Trial(shape, bucket, TARGET, DEVICE)
+    return subject, candidates(problem_of(shape, subject.copies[0], bucket), TARGET)[0]
+
+
+@pytest.mark.parametrize("shape", [LAYER, Shape("fp8_block", 256, 128, kind=DENSE)], ids=str)
+def test_a_right_plan_gets_a_time(shape, monkeypatch):
+    subject, plan = first_plan(shape, 64, monkeypatch)
+    assert subject.time(64, plan) > 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda out: out[-1].zero_(), "a row is off by 1"),
+        (lambda out: out[0, :1].fill_(torch.nan), "a row is off by nan"),
+        (lambda out: out.mul_(1.02), "the result is off by 0.02"),
+        (lambda out: out.as_strided((out.numel() + 1,), (1,))[-1].zero_(), "wrote past its last row"),
+    ],
+    ids=["last row", "one NaN", "every row a little", "overrun"],
+)
+def test_a_wrong_result_is_caught(damage, message, monkeypatch):
+    subject, plan = first_plan(replace(LAYER, precision="a16"), 64, monkeypatch)
+
+    def run_plan(weights, batch, plan, target):
+        damage(batch.out.copy_(subject.exact[: len(batch.out)]))
+
+    monkeypatch.setattr(trial, "run_plan", run_plan)
+    with pytest.raises(trial.WrongResult, match=message):
+        subject.time(64, plan)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_random_layers_give_results_of_about_unit_size(format):
+    shape = Shape(format, 256, 128, 9, 3, zero_points=format == "int4_group")
+    x, weights, ids = synthetic.random_batch(shape, 16, "cpu")
+    assert 0.1 < fused_moe(x, synthetic.random_weights(shape, "cpu"), weights, ids).float().std() < 2
+    assert ids.flatten().bincount().max() == 16  # the ninth expert is a shared one
+
+
+def test_a_random_dense_weight_keeps_the_size_of_its_input():
+    shape = Shape("fp8_channel", 256, 128, kind=DENSE, bias_dtype="bfloat16")
+    x, _, _ = synthetic.random_batch(shape, 16, "cpu")
+    assert 0.5 < linear(x, synthetic.random_weights(shape, "cpu")).float().std() < 2

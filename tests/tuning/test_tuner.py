@@ -1,0 +1,144 @@
+"""The search, and the command around it, with made-up times."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from briskmoe.cli import tune
+from briskmoe.cli.main import main
+from briskmoe.kernels.target import ARCHITECTURES
+from briskmoe.plans.candidates import candidates
+from briskmoe.plans.table_file import Row, read_table, write_table
+from briskmoe.tuning import search
+from briskmoe.tuning.tuner import Limits, Rejected, Timed, Tuner, Untuned
+from support.tuning_fakes import cost, fake_jobs
+from support.tuning_helpers import SMALL, problem
+
+CARD = replace(ARCHITECTURES["sm_89"], card="=A card")
+SHAPE = replace(SMALL, precision="a16")
+RANKED = candidates(problem(SHAPE, 4, CARD), CARD)
+
+
+def events(work=None, limits=None, **fakes):
+    tuner = Tuner(CARD, "cpu", limits or Limits(2, candidates=1000), fake_jobs(**fakes))
+    return list(tuner.tune(work or {SHAPE: {4}}))
+
+
+def of_kind(kind, found):
+    return [event for event in found if isinstance(event, kind)]
+
+
+def test_the_best_pair_is_found_without_timing_every_pair():
+    found = events()
+    (row,) = of_kind(Row, found)
+    assert row.plan == min(RANKED, key=cost).name
+    assert (row.us, row.rules_us) == (min(map(cost, RANKED)), cost(RANKED[0]))
+    assert len({event.plan for event in of_kind(Timed, found)}) < 0.6 * len(RANKED)
+
+
+def test_a_short_list_starts_with_the_rules_choice_and_sees_every_path():
+    plans = search.shortlist(RANKED, 5)
+    assert len(plans) == 5 and plans[0] == RANKED[0]
+    assert {plan.path for plan in plans} == {plan.path for plan in RANKED}
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("wrong", "off by"),
+        ("fault", "illegal memory access"),
+        ("crash", "died"),
+        ("hang", "no answer"),
+        ("compiler crash", "does not compile"),
+    ],
+)
+def test_a_failing_candidate_is_rejected_and_the_search_goes_on(fault, reason):
+    found = events(limits=Limits(2, candidates=3, trial_seconds=2), faults={RANKED[0].name: fault})
+    rejected, (row,) = of_kind(Rejected, found), of_kind(Row, found) or [None]
+    assert rejected[0].plan == RANKED[0].name and reason in rejected[0].reason
+    if fault == "compiler crash":  # the kernels that plans share were first asked for by this one
+        assert all("does not compile" in event.reason for event in rejected)
+    else:
+        assert len(rejected) == 1 and row.plan != RANKED[0].name and row.rules_us is None
+
+
+def test_a_fast_wrong_candidate_does_not_win():
+    fastest = min(RANKED, key=cost).name
+    (row,) = of_kind(Row, events(faults={fastest: "wrong"}))
+    assert row.plan != fastest
+
+
+def test_a_shape_without_kernels_is_named_and_the_rest_are_tuned():
+    found = events({replace(SHAPE, hidden=100): {4}, SHAPE: {4}}, Limits(2, candidates=2))
+    (untuned,) = of_kind(Untuned, found)
+    assert "hidden: got size 100" in untuned.reason
+    assert [row.shape for row in of_kind(Row, found)] == [SHAPE]
+
+
+def test_precisions_of_one_layer_share_their_times():
+    found = events({SHAPE: {4}, replace(SHAPE, precision="a8"): {4}}, Limits(2, candidates=1))
+    assert len(of_kind(Row, found)) == 2 and len(of_kind(Timed, found)) == 1
+
+
+def test_a_time_limit_cuts_the_search_but_leaves_no_row_out():
+    work = {replace(SHAPE, hidden=hidden): {4, 512} for hidden in (256, 512)}
+    events(limits=Limits(1, candidates=1))  # starts the process that workers are forked from
+    began = time.monotonic()
+    found = events(work, Limits(2, candidates=1000, seconds=1.5), compile_seconds=0.25)
+    assert len(of_kind(Row, found)) == 4
+    assert time.monotonic() - began < 8  # all of the kernels would take 12 s
+
+
+@pytest.fixture
+def tune_command(tmp_path, monkeypatch):
+    monkeypatch.setattr(tune, "_gpu", lambda name: ("cpu", CARD))
+    monkeypatch.setattr(tune, "require_compiler", lambda: None)
+    monkeypatch.setattr(tune, "Tuner", lambda *arguments: Tuner(*arguments, fake_jobs()))
+    shapes = tmp_path / "my_untuned.csv"
+    shapes.write_text("format,hidden,intermediate,experts,top_k\nfp8_channel,256,128,8,2\n")
+    common = [
+        "tune",
+        "--shapes",
+        str(shapes),
+        "--candidates",
+        "3",
+        "--jobs",
+        "1",
+        "--tokens",
+        "1",
+        "3",
+        "100",
+    ]
+    return lambda out, *more: main([*common, "--out", str(out), *more])
+
+
+def test_an_interrupted_run_resumes(tune_command, tmp_path, monkeypatch, capsys):
+    table, add = tmp_path / "out" / "my_tuned.csv", tune.Results.add
+
+    def add_then_stop(results, row):
+        add(results, row)
+        raise SystemExit(137)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(tune.Results, "add", add_then_stop)
+        tune_command(table.parent)
+    (first,) = read_table(table)
+    elsewhere, gone = replace(first, card="Another card"), replace(first, bucket=128, plan="gone")
+    write_table(table, [replace(first, us=1.0), elsewhere, gone])
+
+    assert tune_command(table.parent) == 0
+    assert "2 rows to tune, 1 already" in (printed := capsys.readouterr().out)
+    assert "geometric mean of 3 buckets" in printed
+    rows = read_table(table)
+    assert replace(first, us=1.0) in rows and elsewhere in rows and gone not in rows and len(rows) == 4
+
+    assert tune_command(table.parent, "--retune") == 0
+    assert first in read_table(table)
+
+
+def test_a_shape_list_is_never_overwritten(tune_command, tmp_path, capsys):
+    before = (tmp_path / "my_untuned.csv").read_text()
+    assert tune_command(tmp_path / "my_untuned.csv") == 2
+    assert "got a list of shapes" in capsys.readouterr().err
+    assert (tmp_path / "my_untuned.csv").read_text() == before
