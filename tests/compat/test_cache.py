@@ -198,6 +198,13 @@ def test_a_captured_graph_follows_an_update_after_one_eager_call(test_data):
     assert same_bytes(out, before * 2)
 
 
+@pytest.mark.gpu
+def test_slow_checksums_are_announced(test_data, monkeypatch):
+    monkeypatch.setattr(_cache, "_SLOW_CHECKSUM_BYTES", 1)
+    with torch.inference_mode(), pytest.warns(UserWarning, match="inference tensors"):
+        aiter.fused_moe(**layer(test_data, "cuda"))
+
+
 def test_packing_during_a_capture_is_refused(test_data, monkeypatch):
     known, unknown = layer(test_data), layer(test_data)
     want = aiter.fused_moe(**known)

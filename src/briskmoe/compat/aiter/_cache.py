@@ -5,6 +5,7 @@ new view of the same weights on every call.
 """
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from briskmoe.linear import LinearWeight
 Packed = TypeVar("Packed", Experts, LinearWeight)
 
 _CHECKSUM_WORDS = 512
+_SLOW_CHECKSUM_BYTES = 16 << 20
 
 
 @dataclass
@@ -58,6 +60,7 @@ def packed_copy(
         with _packing:
             entry = _entries.get(key)
             if entry is None:
+                _warn_if_slow(unwatched)
                 packed = kind.from_quantized(**convert())
                 watchers = [
                     weakref.ref(t.untyped_storage(), lambda _: _entries.pop(key, None)) for t in sources
@@ -104,6 +107,15 @@ def _capturing(tensor: torch.Tensor) -> bool:
 def _needs_checksum(tensor: torch.Tensor) -> bool:
     """Inference tensors have no version counter. CPU tensors can be read without waiting for a device."""
     return tensor.is_cpu or (tensor.is_inference() and not tensor.is_meta)
+
+
+def _warn_if_slow(unwatched: list[torch.Tensor]) -> None:
+    if sum(tensor.nbytes for tensor in unwatched if tensor.is_cuda) >= _SLOW_CHECKSUM_BYTES:
+        warnings.warn(
+            "these weights are inference tensors, so every eager call reads all of them to notice updates; "
+            "make them, and any .view(dtype) of them, outside torch.inference_mode(), or use to_experts",
+            stacklevel=1,
+        )
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
