@@ -41,8 +41,10 @@ def encode_e2m1(values: torch.Tensor) -> torch.Tensor:
 
 def decode_e2m1(codes: torch.Tensor) -> torch.Tensor:
     values = [*_E2M1_MAGNITUDES, *(-magnitude for magnitude in _E2M1_MAGNITUDES)]
-    table = torch.tensor(values, dtype=torch.float32, device=codes.device)
-    return table[unpack_nibbles(codes).int()]
+    # One look-up for each byte: its two float32 values travel as one int64.
+    pairs = [value for high in values for low in values for value in (low, high)]
+    table = torch.tensor(pairs, dtype=torch.float32, device=codes.device).view(torch.int64)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape).view(torch.float32)
 
 
 def decode_scale(scale: torch.Tensor) -> torch.Tensor:
