@@ -228,9 +228,9 @@ def assert_rows_match(got, expected, label=""):
         have, want = got[worst].to(expected.values), expected.values[worst]
         columns = (~((have - want).abs() <= 0.1 * want.square().mean().sqrt())).nonzero().flatten().tolist()
         raise AssertionError(
-            f"{label}: {len(wrong)} of {len(got)} rows are wrong, starting with {wrong[:8]}. Row {worst} is off "
-            f"by {relative_error(have, want):.4f}, {float(excess[worst]):.2f} times its allowance; "
-            f"{len(columns)} of its columns are far off, starting with {columns[:8]}. "
+            f"{label}: {len(wrong)} of {len(got)} rows are wrong, starting with {wrong[:8]}. "
+            f"Row {worst} is off by {relative_error(have, want):.4f}, {float(excess[worst]):.2f} times its "
+            f"allowance; {len(columns)} of its columns are far off, starting with {columns[:8]}. "
             f"It begins {have[:4].float().tolist()}, expected {want[:4].float().tolist()}"
         )
 

@@ -1,0 +1,132 @@
+"""Time MoE layers and dense products, and check each result against float32."""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from briskmoe.cli import bench_aiter, bench_report
+from briskmoe.cli.bench_layers import Subject, add_layer_options, subjects_from
+from briskmoe.cli.bench_measure import measure
+from briskmoe.cli.compiling import plain_console
+from briskmoe.kernels.specs import PATHS
+from briskmoe.kernels.target import target_of
+from briskmoe.packed import check_device
+from briskmoe.timing import Ceilings, measure_ceilings
+
+_STANDARD_OUTPUT = Path("-")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="default: the first GPU, or the CPU without one")
+    add("--path", choices=PATHS, help="force a path, for comparison")
+    add("--kernel", action="store_true", help="also show the time of each kernel")
+    add("--json", type=Path, nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="default: print it")
+    add("--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help="default: bench.png")
+    add_layer_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Returns 1 if a result is wrong."""
+    _check_outputs(args)
+    device = check_device(args.device, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "meta":
+        raise ValueError("--device: got meta; expected cpu or a GPU")
+    target = None if device.type == "cpu" else target_of(device)
+    if target is None and (args.kernel or args.path):
+        raise ValueError("--kernel, --path: got one on the CPU, which runs no kernels; expected a GPU")
+    fp8, device_name = (target.fp8, target.card) if target else (None, "the CPU")
+    subjects = subjects_from(args, device, fp8)
+
+    console, notes = plain_console(), Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    console.quiet = args.json == _STANDARD_OUTPUT
+    if target is None and args.device is None:
+        notes.print("No GPU was found, so this times the plain PyTorch path on the CPU.")
+    for note in bench_aiter.notes_on(args):
+        notes.print(note)
+    if bench_aiter.uses_aiter_flags(args) and target and args.path is None:
+        from briskmoe.compat.aiter._settings import forced_path
+
+        args.path = forced_path()
+    with _working(notes, f"Measuring the limits of {device_name}"):
+        ceilings = measure_ceilings(device, fp8)
+    rates = f"{ceilings.bytes / 1e9:,.0f} GB/s, {ceilings.flops_16bit / 1e12:.3g} TFLOP/s"
+    in_fp8 = f" in bf16, {ceilings.flops_fp8 / 1e12:,.0f} in FP8" if fp8 else ""
+    console.print(f"Measured limits of {device_name}: {rates}{in_fp8}")
+
+    results = []
+    for subject in subjects:
+        results.append(_time(subject, ceilings, args, console, notes))
+        if args.json not in (
+            None,
+            _STANDARD_OUTPUT,
+        ):  # after each layer, so that a later failure loses nothing
+            args.json.write_text(bench_report.as_json(device_name, ceilings, results))
+    if args.json == _STANDARD_OUTPUT:
+        print(bench_report.as_json(device_name, ceilings, results), end="")
+    if args.plot:
+        bench_report.plot(device_name, results, args.plot)
+        notes.print(f"Wrote {args.plot}")
+    return int(not all(row.is_right for series in results for row in series.rows))
+
+
+def _time(
+    subject: Subject, ceilings: Ceilings, args: argparse.Namespace, console: Console, notes: Console
+) -> bench_report.Series:
+    series = bench_report.Series(subject.name, subject.shape)
+    console.print(f"\n{series.title}")
+    with _working(notes, "Packing the weights"):
+        torch.manual_seed(0)
+        weights = subject.make_weights()
+    rows = measure(subject.shape, weights, subject.tokens, ceilings, path=args.path, by_kernel=args.kernel)
+    for tokens in subject.tokens:
+        is_first = not series.rows
+        doing = (
+            "Compiling kernels"
+            if is_first and weights.device.type != "cpu"
+            else f"Timing a batch of {tokens}"
+        )
+        with _working(notes, doing, logged=is_first):  # later on, the rows themselves show the progress
+            row = next(rows)
+        if is_first:
+            console.print(bench_report.header(row))
+        console.print(bench_report.describe(row))
+        series.rows.append(row)
+    return series
+
+
+@contextlib.contextmanager
+def _working(notes: Console, doing: str, logged: bool = True) -> Iterator[None]:
+    """A spinner on a terminal, and a line in a log."""
+    if logged and not notes.is_terminal:
+        notes.print(f"{doing}...")
+    with notes.status(doing) if notes.is_terminal else contextlib.nullcontext():
+        yield
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before any timing, which would otherwise be lost."""
+    for option, file in (("--json", args.json), ("--plot", args.plot)):
+        if file in (None, _STANDARD_OUTPUT):
+            continue
+        if (
+            file.is_dir()
+            or not file.parent.is_dir()
+            or not os.access(file if file.exists() else file.parent, os.W_OK)
+        ):
+            raise ValueError(
+                f"{option}: got {file}; expected a file that can be written, in a folder that exists"
+            )
+    if args.plot is None:
+        return
+    if args.plot.suffix.lower() not in bench_report.IMAGE_SUFFIXES or args.plot == args.json:
+        endings = ", ".join(bench_report.IMAGE_SUFFIXES)
+        raise ValueError(f"--plot: got {args.plot}; expected a file of its own that ends in one of {endings}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib, which is not installed: pip install matplotlib")

@@ -1,0 +1,160 @@
+"""Which layers `briskmoe bench` times, and at which token counts."""
+
+import argparse
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from briskmoe.cli import bench_aiter
+from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
+from briskmoe.experts import Experts
+from briskmoe.linear import LinearWeight
+from briskmoe.plans.problem import BUCKETS
+from briskmoe.plans.shape import DENSE, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MOE, Shape
+from briskmoe.synthetic import random_weights
+from briskmoe.tuning.presets import PRESETS
+from briskmoe.tuning.shape_list import MAX_TOKENS
+
+DEFAULT_PRESET = "qwen3.5-fp8"
+GPU_TOKENS = (1, 2, 4, 8, 16, 32, 128, 512, 2048, 8192)
+CPU_TOKENS = (1, 4, 16)
+_SIZES = ("hidden", "intermediate", "experts", "top_k")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    shape: Shape
+    tokens: Sequence[int]
+    make_weights: Callable[[], Experts | LinearWeight]
+
+
+def add_layer_options(parser: argparse.ArgumentParser) -> None:
+    add_shape_options(parser, tokens=False)
+    title = f"sizes (these and --format replace those of the layers above, or of {DEFAULT_PRESET})"
+    add = parser.add_argument_group(title).add_argument
+    add("-t", "--tokens", type=whole_number(MAX_TOKENS), nargs="+", metavar="N")
+    add("--hidden", type=whole_number(MAX_WIDTH), metavar="H")
+    add("--intermediate", type=whole_number(MAX_WIDTH), metavar="I")
+    add("-e", "--experts", type=whole_number(MAX_EXPERTS), metavar="E")
+    add("-k", "--top-k", type=whole_number(MAX_TOP_K), metavar="K")
+    add("--dense", type=whole_number(MAX_WIDTH), nargs=2, metavar=("N", "K"), help="time `linear` instead")
+    add = parser.add_argument_group("a layer of a real model").add_argument
+    add("--checkpoint", metavar="SOURCE", help="a folder or a Hub id; --tp and --ep take rank 0's shard")
+    add("--layer", type=int, metavar="N", help="with --checkpoint (default: 0)")
+    bench_aiter.add_aiter_options(parser)
+
+
+def subjects_from(args: argparse.Namespace, device: torch.device, fp8: torch.dtype | None) -> list[Subject]:
+    is_aiter = bench_aiter.uses_aiter_flags(args)
+    is_listed = bool(args.preset or args.shapes or args.config)
+    if sum(map(bool, (is_aiter, is_listed, args.checkpoint is not None, args.dense))) > 1:
+        raise ValueError(
+            "got layers in several ways; expected one of: --preset, --shapes and --config; "
+            "--checkpoint; --dense; AITER's flags"
+        )
+    usual = CPU_TOKENS if device.type == "cpu" else bench_aiter.TOKENS if is_aiter else GPU_TOKENS
+    if args.checkpoint is not None:
+        return _checkpoint_subjects(args, device, args.tokens or usual)
+    if args.layer is not None:
+        raise ValueError("--layer: got it without --checkpoint; expected both")
+
+    found = _listed(args, usual)
+    if is_aiter:
+        found = [(name, shape, usual) for name, shape in bench_aiter.aiter_shapes(args, fp8)]
+    elif args.dense:
+        outputs, inputs = args.dense
+        found = [("linear", Shape("fp8_channel", inputs, outputs, kind=DENSE), usual)]
+    elif not is_listed:
+        found = [(DEFAULT_PRESET, PRESETS[DEFAULT_PRESET][0], usual)]
+    subjects = {}
+    for name, given, tokens in found:
+        sized = _resized(given, args)
+        name = name if sized == given or is_aiter or args.dense else f"{name}, changed"
+        for shape in _at_each_precision(sized, args):
+            _check_memory(shape, max(args.tokens or tokens), device)
+            make = functools.partial(random_weights, shape, device)
+            subjects[name, shape] = Subject(name, shape, args.tokens or tokens, make)
+    return list(subjects.values())
+
+
+def _listed(args: argparse.Namespace, usual: Sequence[int]) -> list[tuple[str, Shape, Sequence[int]]]:
+    untouched = {"precision": None, "atomic": False, "tokens": None, "format": args.config and args.format}
+    found: list[tuple[str, Shape, Sequence[int]]] = []
+    for name, shapes in shapes_from(argparse.Namespace(**vars(args) | untouched)).items():
+        if shapes.unserved:
+            raise ValueError(
+                f"{name}: no format serves {len(shapes.unserved)} of its rows: {shapes.unserved[0]}"
+            )
+        for shape, buckets in shapes.buckets.items():
+            found.append((name, shape, usual if buckets == set(BUCKETS) else sorted(buckets)))
+    return found
+
+
+def _resized(shape: Shape, args: argparse.Namespace) -> Shape:
+    shape = replace(shape, **{size: getattr(args, size) for size in _SIZES if getattr(args, size)})
+    if args.format not in (None, shape.format):
+        usual = Shape(args.format, shape.hidden, shape.intermediate)
+        of_format = ("format", "precision", "group", "element", "scale_dtype", "zero_points")
+        shape = replace(shape, **{field: getattr(usual, field) for field in of_format})
+    if shape.top_k > shape.experts:
+        raise ValueError(f"--top-k: got {shape.top_k}; expected at most the {shape.experts} experts")
+    return shape
+
+
+def _at_each_precision(shape: Shape, args: argparse.Namespace) -> list[Shape]:
+    return [
+        replace(shape, precision=precision, atomic=atomic)
+        for precision in args.precision or [shape.precision]
+        for atomic in ((False, True) if args.atomic and shape.kind == MOE else (shape.atomic,))
+    ]
+
+
+def _check_memory(shape: Shape, tokens: int, device: torch.device) -> None:
+    """Refuses sizes that are sure not to fit: on a CPU they would get the process killed."""
+    bits = {"bf16": 16, "fp16": 16, "e2m1": 4, "int4": 4}.get(shape.element, 8)
+    matrices = 1 if shape.kind == DENSE else shape.experts * (2 + shape.gated)
+    weights = matrices * shape.hidden * shape.intermediate * bits // 8
+    batches = 16 * tokens * (max(shape.hidden, shape.intermediate) + shape.experts)
+    needed = 2 * weights + batches  # the plain weights and the packed ones exist together
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        return
+    if needed > memory:
+        raise ValueError(
+            f"{shape} at {tokens} tokens: needs about {needed / 2**30:,.0f} GiB; "
+            f"expected at most the {memory / 2**30:.0f} GiB of {device}"
+        )
+
+
+def _checkpoint_subjects(
+    args: argparse.Namespace, device: torch.device, tokens: Sequence[int]
+) -> list[Subject]:
+    from briskmoe.checkpoints import read_top_k
+
+    for option in ("hidden", "intermediate", "experts", "format", "fuse_shared"):
+        if getattr(args, option):
+            flag = "--" + option.replace("_", "-")
+            raise ValueError(f"{flag}: got it with --checkpoint, whose weights are timed as they are")
+    layer, tp, ep = args.layer or 0, args.tp or 1, args.ep or 1
+    experts = Experts.from_checkpoint(args.checkpoint, layer, tp_size=tp, ep_size=ep, device=device)
+    top_k = args.top_k or read_top_k(args.checkpoint)
+    if top_k is None:
+        raise ValueError(f"--top-k: the config of {args.checkpoint} gives none; expected the option")
+    if not args.top_k:
+        top_k = -(-top_k // ep)  # one rank's share of a token's slots
+    stack = experts._layer.spec.up
+    sizes = stack.columns, stack.outputs, stack.experts, top_k
+    shape = Shape(experts.format, *sizes, experts.precision, group=stack.group, gated=stack.gated)
+    _check_memory(shape, max(tokens), device)
+    name = f"{args.checkpoint}, layer {layer}"
+    return [
+        Subject(name, each, tokens, lambda: experts)
+        for each in _at_each_precision(_resized(shape, args), args)
+    ]
