@@ -1,0 +1,63 @@
+"""Which part of a layer a rank holds, and how a matrix is cut to it without changing a value."""
+
+import math
+
+import torch
+
+from briskmoe.arguments import WIDTH_STEP, check_integer
+from briskmoe.checkpoints.matrix import Matrix
+from briskmoe.formats.names import DEFAULT_BLOCK, values_per_code
+
+
+def share_of(count: int, rank: int, size: int) -> range:
+    """`count` items cut into `size` runs, of which the first take one more where they do not divide."""
+    each, extra = divmod(count, size)
+    return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
+
+
+def local_experts(experts: int, ep_rank: int, ep_size: int) -> range:
+    check_integer("ep_size", ep_size, 1, experts)
+    check_integer("ep_rank", ep_rank, 0, ep_size - 1)
+    return share_of(experts, ep_rank, ep_size)
+
+
+def local_channels(intermediate: int, tp_rank: int, tp_size: int) -> range:
+    if intermediate % WIDTH_STEP:
+        raise ValueError(
+            f"checkpoint: the intermediate size is {intermediate}; expected a multiple of {WIDTH_STEP}"
+        )
+    check_integer("tp_size", tp_size, 1, intermediate // WIDTH_STEP)
+    check_integer("tp_rank", tp_rank, 0, tp_size - 1)
+    steps = share_of(intermediate // WIDTH_STEP, tp_rank, tp_size)
+    return range(steps.start * WIDTH_STEP, steps.stop * WIDTH_STEP)
+
+
+def cut(matrix: Matrix, axis: int, kept: range) -> Matrix:
+    """Keeps some rows (axis 0) or columns (axis 1). A block or group that is split becomes smaller ones."""
+    spans = [range(size) for size in matrix.shape]
+    edges = kept.start, kept.stop % matrix.shape[axis]  # the matrix's own end splits nothing
+    spans[axis] = kept
+    rows, columns = spans
+    width = values_per_code(matrix.format)
+    parts = matrix.parts
+    parts["codes"] = matrix.codes[rows.start : rows.stop, columns.start // width : columns.stop // width]
+    if matrix.bias is not None:
+        parts["bias"] = matrix.bias[rows.start : rows.stop]
+    if matrix.block:
+        block = math.gcd(matrix.block, DEFAULT_BLOCK, *edges)
+        for side, span in enumerate(spans):
+            parts["scale"] = _regroup(parts["scale"], side, span, matrix.block, block)
+        return Matrix(matrix.format, block=block, **parts)
+    for name in ("scale", "zero_point"):
+        if name in parts and parts[name].dim() == 2:
+            parts[name] = parts[name][rows.start : rows.stop]
+            if axis == 1 and not matrix.format.endswith("_channel"):
+                group = matrix.shape[1] // parts[name].shape[1]
+                parts[name] = _regroup(parts[name], 1, kept, group, math.gcd(group, *edges))
+    return Matrix(matrix.format, block=0, **parts)
+
+
+def _regroup(scale: torch.Tensor, axis: int, kept: range, group: int, new_group: int) -> torch.Tensor:
+    if new_group == group:
+        return scale.narrow(axis, kept.start // group, -(-len(kept) // group))
+    return scale.index_select(axis, torch.arange(kept.start, kept.stop, new_group, device="cpu") // group)

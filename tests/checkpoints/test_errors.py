@@ -1,0 +1,175 @@
+"""A checkpoint that cannot be read as its maker meant is refused, by name."""
+
+import json
+
+import pytest
+import torch
+
+from briskmoe import Experts
+from support import checkpoint_writers as writers
+from support.checkpoint_writers import MODULE
+
+INDEX = "model.safetensors.index.json"
+
+
+def assert_refused(folder, message, layer=0, **shard):
+    with pytest.raises(ValueError, match=message):
+        Experts.from_checkpoint(folder, layer, **shard)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("2.up_proj.weight_scale_inv", r"experts\.2\.up_proj\.weight_scale_inv is missing"),
+        ("experts.3.", r"experts\.3\.down_proj\.weight is missing"),
+        ("gate_proj", "gate_proj is missing"),
+        ("scale_inv", "weight_scale_inv is missing"),
+    ],
+)
+def test_missing_tensors(tmp_path, lost, message):
+    written = writers.block_fp8()
+    written.tensors = {name: tensor for name, tensor in written.tensors.items() if lost not in name}
+    assert_refused(written.save(tmp_path), message)
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"), [("down_proj_scales", "scale"), ("gate_up_proj_blocks", "weight")]
+)
+def test_missing_stacked_tensors(tmp_path, lost, message):
+    written = writers.gpt_oss()
+    del written.tensors[f"{MODULE}.{lost}"]
+    assert_refused(written.save(tmp_path), f"{message}.* is missing")
+
+
+def test_missing_zero_points(tmp_path):
+    written = writers.compressed_tensors("W4A16_ASYM", experts=1)
+    written.tensors = {name: tensor for name, tensor in written.tensors.items() if "zero" not in name}
+    assert_refused(written.save(tmp_path), "weight_zero_point is missing")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        (
+            "0.up_proj.weight_scale_inv",
+            torch.ones(3, 3),
+            r"0\.up_proj has a scale of shape \[3, 3\]; expected \[1, 2\]",
+        ),
+        (
+            "0.up_proj.weight_scale_inv",
+            torch.ones(128, 1),
+            r"0\.up_proj is fp8_channel .* expected fp8_block",
+        ),
+        ("0.up_proj.weight", torch.zeros(128, 224).to(torch.float8_e4m3fn), r"\[128, 224\] matrix"),
+        ("0.up_proj.weight", torch.zeros(128, 256, dtype=torch.int8), "torch.int8 weights"),
+        ("0.up_proj.weight", torch.zeros(128, 256), "saved compressed"),
+        ("0.up_proj.weight_g_idx", torch.arange(256), "activation reordering"),
+        ("0.up_proj.pre_quant_scale", torch.ones(256), "pre_quant_scale"),
+        ("0.norm.weight", torch.ones(256), r"0\.norm\.weight is not supported"),
+        ("down_proj", torch.ones(1, 256, 128), "stacked and per-expert"),
+    ],
+)
+def test_tensors_that_do_not_fit(tmp_path, name, tensor, message):
+    written = writers.block_fp8(experts=1)
+    written.tensors[f"{MODULE}.{name}"] = tensor
+    assert_refused(written.save(tmp_path), message)
+
+
+def compressed(**weights):
+    group = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4} | weights}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "message"),
+    [
+        ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 64]}, "weight_block_size"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
+        ({"quant_method": "quark"}, "global_quant_config"),
+        (compressed(actorder="group"), "activation reordering"),
+        (compressed(num_bits=8), "int8"),
+        (compressed() | {"transform_config": {"config_groups": {}}}, "rotations"),
+        ("fp8", "quantization_config is 'fp8'"),
+    ],
+)
+def test_schemes_that_have_no_kernels(tmp_path, quantization, message):
+    written = writers.unquantized(experts=1)
+    written.config["quantization_config"] = quantization
+    assert_refused(written.save(tmp_path), message)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"hidden_act": "mish"}, {"swiglu_limits": [7.0]}, {"swiglu_limit": "7"}], ids=str
+)
+def test_activations_that_have_no_kernels(tmp_path, settings):
+    written = writers.unquantized(experts=1)
+    written.config |= settings
+    assert_refused(written.save(tmp_path), next(iter(settings)))
+
+
+def test_layers_and_ranks_that_do_not_exist(tmp_path):
+    written = writers.unquantized()
+    written.tensors["model.layers.1.mlp.up_proj.weight"] = torch.ones(2, 2)
+    written.save(tmp_path)
+    assert_refused(tmp_path, "layer 1 .* is a dense layer.*expected one of 0", layer=1)
+    assert_refused(tmp_path, "layer 2 .* does not exist", layer=2)
+    assert_refused(tmp_path, "layer: got -1", layer=-1)
+    assert_refused(tmp_path, "tp_size: got 5; expected 1 to 4", tp_size=5)
+    assert_refused(tmp_path, "ep_size: got 5; expected 1 to 4", ep_size=5)
+    assert_refused(tmp_path, "ep_rank: got 2; expected 0 to 1", ep_rank=2, ep_size=2)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("part-1.safetensors", lambda data: data[:-100], "part-1.safetensors is truncated"),
+        ("part-1.safetensors", lambda data: b"", "part-1.safetensors is truncated"),
+        ("part-1.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
+        ("part-1.safetensors", None, "part-1.safetensors is missing"),
+        ("config.json", None, "no config.json"),
+        ("config.json", lambda data: data[:-1], "config.json is not valid JSON"),
+        ("config.json", lambda data: b"[]", "expected a JSON object"),
+        (INDEX, lambda data: b"{}", "no weight_map"),
+        (INDEX, lambda data: data.replace(b"part-1", b"part-0"), "cannot read .*experts.* from part-0"),
+    ],
+)
+def test_damaged_files(tmp_path, file, damage, message):
+    path = writers.unquantized().save(tmp_path, files=2) / file
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    assert_refused(tmp_path, message)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_by_a_windows_editor_loads(tmp_path, encoding):
+    written = writers.unquantized(experts=1)
+    (written.save(tmp_path) / "config.json").write_text(json.dumps({"hidden_act": "gelu"}), encoding)
+    assert Experts.from_checkpoint(tmp_path, 0).activation.name == "gelu"
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_an_index_is_not_followed_out_of_its_folder(tmp_path, absolute):
+    written = writers.unquantized(experts=1)
+    elsewhere = written.save(tmp_path / "other") / "model.safetensors"
+    folder = written.save(tmp_path / "model")
+    target = str(elsewhere) if absolute else "../other/model.safetensors"
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(written.tensors, target)}))
+    assert_refused(folder, "in the same folder")
+
+
+def test_pickles_are_not_opened(tmp_path):
+    written = writers.unquantized(experts=1)
+    (written.save(tmp_path) / "model.safetensors").unlink()
+    torch.save(written.tensors, tmp_path / "pytorch_model.bin")
+    assert_refused(tmp_path, "no safetensors files")
+
+
+def test_a_source_that_is_not_a_folder(tmp_path):
+    assert_refused(tmp_path / "absent", "is not a folder")
+    assert_refused("", "is not a folder")
+    with pytest.raises(TypeError, match="checkpoint: got NoneType"):
+        Experts.from_checkpoint(None, 0)
