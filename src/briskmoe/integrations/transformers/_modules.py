@@ -1,0 +1,129 @@
+"""Reads transformers' experts modules: their weights, their layout and the activation that they apply."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from briskmoe.activation import Activation
+from briskmoe.experts import Experts
+from briskmoe.formats.check import gate_first
+from briskmoe.reference import activate
+
+# Loosely typed, because transformers' experts modules share attributes but no base class.
+ExpertsModule = Any
+
+_KNOWN_TENSORS = frozenset(
+    f"{projection}{suffix}"
+    for projection in ("gate_up_proj", "up_proj", "down_proj")
+    for suffix in ("", "_bias", "_scale_inv", "_activation_scale")
+)
+
+
+def experts_modules(model: torch.nn.Module) -> dict[str, ExpertsModule]:
+    """The modules that dispatch through `experts_implementation`, by name."""
+    found = {name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")}
+    if not found:
+        raise ValueError(
+            f"model: {type(model).__name__} has no experts that support experts_implementation; expected a "
+            "mixture-of-experts model (open a quantized checkpoint with load_model)"
+        )
+    return found
+
+
+def check_module(module: ExpertsModule) -> Activation:
+    """Returns its activation. Raises ValueError if it computes anything that the kernels would leave out."""
+    extras = {name for name, _ in module.named_parameters()} - _KNOWN_TENSORS
+    if getattr(module, "has_post_expert_norm", False):
+        extras.add("a norm on each expert's output")
+    if extras:
+        raise ValueError(
+            f"{type(module).__name__} has {', '.join(sorted(extras))}; "
+            "expected only two projections and their biases"
+        )
+    return _recognise_activation(module)
+
+
+def pack_module(module: ExpertsModule, format: str | None = None, **options: Any) -> Experts:
+    """With no `format`, the weights keep the one that they have."""
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    w1, w2 = getattr(module, up).detach(), module.down_proj.detach()
+    if w1.is_meta:
+        raise ValueError(
+            f"{type(module).__name__} has weights that are offloaded or not loaded; expected real ones"
+        )
+    model = {"activation": check_module(module), "interleaved": not module.is_concatenated}
+    if module.has_bias:
+        model |= {
+            "w1_bias": getattr(module, f"{up}_bias").detach(),
+            "w2_bias": module.down_proj_bias.detach(),
+        }
+    if module.is_transposed:
+        w1, w2 = w1.mT, w2.mT
+    if w1.itemsize > 1:
+        return Experts.from_float(w1, w2, format or "unquantized", **(model | options))
+    stored = _stored_arguments(module, up, w1, w2)
+    if format in (None, stored["format"]) and options.keys() <= {"precision", "device"}:
+        return Experts.from_quantized(**(stored | model | options))
+    w1, w2 = Experts.from_quantized(**stored).dequantize()
+    return Experts.from_float(w1, w2, format or stored["format"], **(model | options))
+
+
+def _stored_arguments(module: ExpertsModule, up: str, w1: torch.Tensor, w2: torch.Tensor) -> dict[str, Any]:
+    """What an `FP8Experts` holds: FP8 by block or by tensor, or MXFP4 in int8."""
+    scales = [getattr(module, f"{name}_scale_inv").detach() for name in (up, "down_proj")]
+    stored: dict[str, Any]
+    if w1.dtype == torch.int8:
+        w1, w2 = w1.view(torch.uint8), w2.view(torch.uint8)
+        scales = [scale.to(torch.float8_e8m0fnu) if scale.itemsize > 1 else scale for scale in scales]
+        stored = {"format": "mxfp4", "precision": "a8"}
+    elif module.block_size is None:
+        scales = [scale.float().flatten(1) for scale in scales]
+        stored = {"format": "fp8_tensor"}
+        if module.activation_scheme == "static":
+            stored["input_scale"] = getattr(module, f"{up}_activation_scale").detach().max().reshape(1)
+            stored["intermediate_scale"] = module.down_proj_activation_scale.detach().max().reshape(1)
+    elif tuple(module.block_size) == (1, 32):
+        stored = {"format": "mxfp8"}
+    elif module.block_size[0] == module.block_size[1]:
+        stored = {"format": "fp8_block", "block_size": module.block_size[0]}
+    else:
+        raise ValueError(
+            f"weight_block_size: got {list(module.block_size)}; expected square blocks or [1, 32]"
+        )
+    return stored | {"w1": w1, "w2": w2, "w1_scale": scales[0], "w2_scale": scales[1]}
+
+
+def _recognise_activation(module: ExpertsModule) -> Activation:
+    """No flag describes it, so it is compared with each candidate, far enough out to meet any clamp."""
+    magnitudes = torch.logspace(-2, 4, 37, dtype=torch.float64, device="cpu")
+    values = torch.cat([-magnitudes, magnitudes])
+    pairs = torch.cartesian_prod(values, values).view(len(values), -1, 2)
+    z = pairs.flatten(1) if not module.is_concatenated else pairs.mT.flatten(1)
+    with torch.no_grad():
+        theirs = module._apply_gate(z.clone()) if module.has_gate else module.act_fn(z.clone())
+    if not module.is_concatenated:
+        z = gate_first(z)
+    for candidate in _candidates(module):
+        ours = activate(z, candidate, module.has_gate)
+        if ours.shape == theirs.shape and torch.allclose(ours, theirs.double(), rtol=1e-5, atol=1e-6):
+            return candidate
+    inner = f" ({type(module.act_fn).__name__})" if hasattr(module, "act_fn") else ""
+    raise ValueError(
+        f"{type(module).__name__} applies an activation{inner} that briskmoe does not recognise; expected "
+        "silu, gelu, gelu_tanh, relu2 or GPT-OSS's swiglu, with or without a clamp before it"
+    )
+
+
+def _candidates(module: ExpertsModule) -> Iterator[Activation]:
+    def numbers(*names: str) -> list[float]:
+        values = (getattr(module, name, None) for name in names)
+        return [value for value in values if isinstance(value, int | float) and 0 < value < float("inf")]
+
+    limits = numbers("limit", "swiglu_limit")
+    for limit in (None, *limits):
+        for name in ("silu", "gelu", "gelu_tanh", "relu2"):
+            yield Activation(name, limit)
+    for limit in limits:
+        for alpha in numbers("alpha", "swiglu_alpha"):
+            yield Activation("swiglu", limit, alpha)
