@@ -48,23 +48,25 @@ def _kernel(columns: int, experts: int, top_k: int, weighted: bool, target: Targ
 def _combine(
     results: tl.tensor, routing: Routing, position_of: tl.tensor, out: tl.tensor, S: tl.constexpr
 ) -> None:
-    PARTS: tl.constexpr = (S.columns + S.width - 1) // S.width
+    TOP_K: tl.constexpr = S.top_k
+    WIDTH: tl.constexpr = S.width
+    PARTS: tl.constexpr = (S.columns + WIDTH - 1) // WIDTH
     token = tl.program_id(0) // PARTS
-    column = tl.program_id(0) % PARTS * S.width + tl.arange(0, S.width)
+    column = tl.program_id(0) % PARTS * WIDTH + tl.arange(0, WIDTH)
     # The down product is the only kernel that can still be running, and it writes none of these.
     rows, weights = (), ()
-    for choice in tl.static_range(S.top_k):
-        slot = token * S.top_k + choice
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
         if position_of is None:
-            row = tl.where(local_expert(routing, slot, S.top_k, S.experts) >= 0, slot, -1)
+            row = tl.where(local_expert(routing, slot, TOP_K, S.experts) >= 0, slot, -1)
         else:
             row = tl.load(position_of + slot)
         rows += (row,)
         if S.weighted:
             weights += (tl.where(row >= 0, tl.load(routing.weights + slot), 0.0),)
     await_inputs(S.dependent)
-    total = tl.zeros([S.width], tl.float32)
-    for choice in tl.static_range(S.top_k):
+    total = tl.zeros([WIDTH], tl.float32)
+    for choice in tl.static_range(TOP_K):
         address = results + rows[choice].to(tl.int64) * S.columns + column
         result = tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32)
         total += result * weights[choice] if S.weighted else result

@@ -14,7 +14,7 @@ from triton.runtime.jit import mangle_type
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 # A caller's small tensors may start anywhere. Every other tensor starts on 16 bytes.
-_UNALIGNED = {"ids", "weights", "expert_map", "row_count", "scales", "fixed_scale", "logits", "correction"}
+_UNALIGNED = {"ids", "weights", "expert_map", "row_count", "scales", "fixed_scale", "bias", "logits", "correction"}
 
 
 def describe(function: triton.JITFunction, arguments: tuple[Any, ...], constant: object) -> ASTSource:

@@ -28,11 +28,13 @@ class Kernel:
     target: Target
     warps: int = 4
     stages: int = 1
+    registers: int = 0  # most for one thread, or 0 to leave it to the assembler
     loaded: dict[tuple[object, ...], Start] = field(default_factory=dict, repr=False)
 
     @property
     def options(self) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages}
+        options |= {"maxnreg": self.registers} if self.registers else {}
         return options | {"launch_pdl": True} if self.target.dependent_launch else options
 
 

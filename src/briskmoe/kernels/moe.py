@@ -19,7 +19,7 @@ _LONGEST_CHUNK = 1 << 15
 def run_moe(layer: Layer, batch: Batch, plan: Plan, target: Target) -> None:
     """Fill `batch.out`. There is at least one token."""
     tokens, top_k = batch.ids.shape
-    capacity = max(top_k << (tokens - 1).bit_length(), 32) if plan.path == SMALL_BATCH else 0
+    capacity = (top_k << (tokens - 1).bit_length()) + 31 & -32 if plan.path == SMALL_BATCH else 0
     schedule = _schedule(layer.spec, plan, target, top_k, capacity)
     x, weights, ids, out, x_scale, expert_map, row_count = batch
     if x_scale is not None:
@@ -70,7 +70,8 @@ class _Schedule:
         self.sums_slots = on_fragments and plan.down.tile.tokens == 1
         hidden_group = plan.up.tile.rows * spec.up.outputs // spec.up.rows
         self.hidden_groups = -(-spec.up.outputs // hidden_group)
-        capacity = capacity and 1 << (capacity - 1).bit_length()
+        if capacity and not on_fragments:
+            capacity = 1 << (capacity - 1).bit_length()
         shared = {"path": plan.path, "dependent": target.dependent_launch, "top_k": top_k}
         self.up: ProductRunner = runner_for(
             Product(

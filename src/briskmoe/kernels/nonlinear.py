@@ -6,7 +6,9 @@ import triton.language as tl
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+    # A third of the instructions of exp and a division, which guard against subnormal numbers.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
@@ -15,7 +17,7 @@ def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor | None, PRODUCT: tl.constexpr) -> tl.tensor:
+def activate(gate: tl.tensor, up: tl.tensor, PRODUCT: tl.constexpr) -> tl.tensor:
     # Comparisons instead of min and max, which would turn a NaN into a number.
     ACTIVATION: tl.constexpr = PRODUCT.activation
     if ACTIVATION.limit is not None:

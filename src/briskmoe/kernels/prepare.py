@@ -107,7 +107,7 @@ def _read(
 @triton.jit
 def _in_mma_order(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """A lane's eight adjacent weights meet these columns of the MMA."""
-    runs = tl.reshape(values, [C.height * C.width // 32, 4, 4, 2])
+    runs = tl.reshape(values, [values.numel // 32, 4, 4, 2])
     runs = tl.permute(runs, (0, 3, 1, 2)) if C.precision == "a8" else tl.permute(runs, (0, 2, 1, 3))
     return tl.reshape(runs, values.shape)
 
@@ -116,36 +116,39 @@ def _in_mma_order(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
 def _convert(
     source: Activations, out: Activations, fixed_scale: tl.tensor, rows: tl.tensor, C: tl.constexpr
 ) -> None:
+    HEIGHT: tl.constexpr = C.height
+    WIDTH: tl.constexpr = C.width
+    COLUMNS: tl.constexpr = C.columns
     if C.beside_sort:
         gdc_launch_dependents()
     else:
         await_inputs(C.dependent)
-    row = (tl.program_id(0) * C.height + tl.arange(0, C.height)).to(tl.int64)
+    row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)
     is_row = row < rows
     TYPE: tl.constexpr = out.data.dtype.element_ty
     if C.precision == "a8":
-        scale = tl.zeros([C.height], tl.float32)
+        scale = tl.zeros([HEIGHT], tl.float32)
         if C.keeps_scale:
             scale = tl.load(source.scales + row, is_row, 1.0)
             scale = tl.where(scale == 0, 1.0, scale)
         elif fixed_scale is not None:
             scale += tl.load(fixed_scale)
         else:
-            for first in tl.static_range(0, C.columns, C.width):
+            for first in tl.static_range(0, COLUMNS, WIDTH):
                 scale = tl.maximum(scale, tl.max(tl.abs(_read(source, row, is_row, first, C)), 1))
             scale = fp8_scale(scale, TYPE)
         tl.store(out.scales + row, scale, is_row)
-    for first in tl.static_range(0, C.columns, C.width):
+    for first in tl.static_range(0, COLUMNS, WIDTH):
         values = _read(source, row, is_row, first, C)
         if C.precision == "a4":
-            store_mxfp4(out, values, row, is_row, first, C.columns)
+            store_mxfp4(out, values, row, is_row, first, COLUMNS)
         else:
             values = encode_fp8(values, scale, TYPE) if C.precision == "a8" else values.to(TYPE)
             if C.for_fragments:
                 values = _in_mma_order(values, C)
-            column = first + tl.arange(0, C.width)[None, :]
+            column = first + tl.arange(0, WIDTH)[None, :]
             tl.store(
-                out.data + row[:, None] * C.columns + column, values, is_row[:, None] & (column < C.columns)
+                out.data + row[:, None] * COLUMNS + column, values, is_row[:, None] & (column < COLUMNS)
             )
     if C.beside_sort:
         # The next kernel waits for this one only, and needs the sort too.

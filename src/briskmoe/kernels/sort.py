@@ -68,16 +68,17 @@ def _count(routing: Routing, order: Order, S: tl.constexpr) -> None:
 
 @triton.jit
 def _scatter(routing: Routing, order: Order, tile_tokens: tl.tensor, S: tl.constexpr) -> None:
+    BINS: tl.constexpr = S.bins
     if S.dependent:
         gdc_launch_dependents()  # before the wait, so that the input is prepared beside both launches
         gdc_wait()
     block, blocks = tl.program_id(0), tl.num_programs(0)
-    bins = tl.arange(0, S.bins)
-    total = tl.zeros([S.bins], tl.int32)
-    earlier = tl.zeros([S.bins], tl.int32)
+    bins = tl.arange(0, BINS)
+    total = tl.zeros([BINS], tl.int32)
+    earlier = tl.zeros([BINS], tl.int32)
     for first_block in range(0, blocks, 8):
         other = first_block + tl.arange(0, 8)[:, None]
-        counts = tl.load(order.counts + other * S.bins + bins[None, :], other < blocks, 0)
+        counts = tl.load(order.counts + other * BINS + bins[None, :], other < blocks, 0)
         total += tl.sum(counts, 0)
         earlier += tl.sum(tl.where(other < block, counts, 0), 0)
     start = tl.cumsum(total, 0) - total

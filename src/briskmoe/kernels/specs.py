@@ -72,6 +72,9 @@ class Tile:
         return f"{self.rows}x{self.tokens}x{self.depth}w{self.warps}s{self.stages}k{self.split}"
 
 
+PYTORCH_TILE = Tile(0, 0, 0, 0, 0)  # the product is left to torch._scaled_mm
+
+
 @dataclass(frozen=True)
 class Stage:
     precision: str  # of the activations that enter the product: a16, a8 or a4

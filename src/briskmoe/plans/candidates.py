@@ -3,9 +3,9 @@
 import functools
 import itertools
 
-from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH, Plan
+from briskmoe.kernels.specs import DIRECT, FRAGMENTS, GROUPED, SMALL_BATCH, Plan
 from briskmoe.kernels.target import Target
-from briskmoe.plans import portable_rules
+from briskmoe.plans import hopper_rules, portable_rules
 from briskmoe.plans.problem import DenseProblem, MoeProblem
 
 MOST_SORT_FREE_TOKENS = 64
@@ -36,5 +36,8 @@ def _paths(problem: MoeProblem | DenseProblem) -> tuple[str, ...]:
 
 def _plans(problem: MoeProblem | DenseProblem, path: str, target: Target) -> list[Plan]:
     if isinstance(problem, DenseProblem):
-        return portable_rules.dense_plans(problem, path, target)
+        own = hopper_rules.dense_plans(problem, path, target)
+        return own if own and path == SMALL_BATCH else own + portable_rules.dense_plans(problem, path, target)
+    if problem.layer.up.layout == FRAGMENTS:
+        return hopper_rules.moe_plans(problem, path, target)
     return portable_rules.moe_plans(problem, path, target)

@@ -35,7 +35,7 @@ def _load_groups(
 
 
 @triton.jit
-def _decode_codes(codes: tl.tensor, zero_points: tl.tensor | None, P: tl.constexpr) -> tl.tensor:
+def _decode_codes(codes: tl.tensor, zero_points: tl.tensor, P: tl.constexpr) -> tl.tensor:
     if P.stack.element == "e2m1":
         values = decode_e2m1(split_nibbles(codes))
     elif P.stack.element == "int4":
@@ -44,7 +44,7 @@ def _decode_codes(codes: tl.tensor, zero_points: tl.tensor | None, P: tl.constex
             values -= 8.0
         else:
             groups = tl.reshape(
-                values, [P.tile.rows, zero_points.shape[1], P.tile.depth // zero_points.shape[1]]
+                values, [values.shape[0], zero_points.shape[1], values.shape[1] // zero_points.shape[1]]
             )
             values = tl.reshape(groups - zero_points.to(tl.float32)[:, :, None], values.shape)
     elif P.stack.bits == 8:
@@ -77,12 +77,14 @@ def multiply(
     P: tl.constexpr,
 ) -> tl.tensor:
     """[weight rows, tokens] over one part of the columns, without the row scale. All rows must exist."""
+    ROWS: tl.constexpr = P.tile.rows
+    TOKENS: tl.constexpr = P.tile.tokens
     DEPTH: tl.constexpr = P.tile.depth
     GROUP: tl.constexpr = P.stack.group
     SPAN: tl.constexpr = min(GROUP & -GROUP, DEPTH)
     STEPS: tl.constexpr = (P.stack.columns + DEPTH * P.tile.split - 1) // (DEPTH * P.tile.split)
     INPUT_GROUP: tl.constexpr = P.input_group if P.input_group else P.stack.columns
-    total = tl.zeros([P.tile.rows, P.tile.tokens], tl.float32)
+    total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * STEPS, tl.minimum((part + 1) * STEPS, (P.stack.columns + DEPTH - 1) // DEPTH)):
         first = step * DEPTH
         codes = _load_columns(stack.codes, code_row, first, 2 if P.stack.bits == 4 else 1, P)
@@ -98,7 +100,7 @@ def multiply(
 
         if UNITS == "mx":
             if P.precision == "a8":
-                x_exponents = tl.full([P.tile.tokens, DEPTH // 32], 127, tl.uint8)
+                x_exponents = tl.full([TOKENS, DEPTH // 32], 127, tl.uint8)
             into = tl.dot_scaled(
                 codes, scales, "e2m1" if P.stack.bits == 4 else "e4m3",
                 tl.trans(x), x_exponents, "e2m1" if P.precision == "a4" else "e4m3", into,

@@ -117,7 +117,7 @@ def _store_hidden(
             if fixed_scale is None:
                 scale = fp8_scale(tl.max(tl.abs(hidden), 1), out.data.dtype.element_ty)
             else:
-                scale = tl.zeros([P.tile.tokens], tl.float32) + tl.load(fixed_scale)
+                scale = tl.zeros([hidden.shape[0]], tl.float32) + tl.load(fixed_scale)
             tl.store(out.scales + row * ((P.stack.outputs + WIDTH - 1) // WIDTH) + block, scale, exists)
             hidden = encode_fp8(hidden, scale, out.data.dtype.element_ty)
         inside = exists[:, None] & (column < P.stack.outputs)
@@ -137,19 +137,22 @@ def _product(
     PASS: tl.constexpr,
 ) -> None:
     P: tl.constexpr = PASS.product
+    ROWS: tl.constexpr = P.tile.rows
+    TOKENS: tl.constexpr = P.tile.tokens
+    SPLIT: tl.constexpr = P.tile.split
     UNITS: tl.constexpr = PASS.units
     N: tl.constexpr = P.stack.rows
     HALVES: tl.constexpr = 2 if P.stack.gated else 1
-    BLOCKS: tl.constexpr = (N + P.tile.rows - 1) // P.tile.rows
+    BLOCKS: tl.constexpr = (N + ROWS - 1) // ROWS
     await_inputs(P.dependent)
     if P.role == "dense":
-        groups = tl.cdiv(rows, P.tile.tokens)
+        groups = tl.cdiv(rows, TOKENS)
     else:
         groups = tl.load(order.tile_count) if P.path == "grouped" else rows
     for tile in range(tl.program_id(0), groups * BLOCKS, tl.num_programs(0)):
         expert, row, slot, exists = _group_of(routing, order, tile // BLOCKS, rows, P)
         if expert >= 0:
-            column = tile % BLOCKS * P.tile.rows + tl.arange(0, P.tile.rows)
+            column = tile % BLOCKS * ROWS + tl.arange(0, ROWS)
             inside = exists[:, None] & (column < N)[None, :]
             packed_row = tl.minimum(column, N - 1)
             half, output = expert.to(tl.int64) * HALVES + packed_row % HALVES, packed_row // HALVES
@@ -163,8 +166,8 @@ def _product(
                     multiply(source, source_row, stack, code_row, scale_row, tl.program_id(1), UNITS, P)
                 )
             else:
-                z = tl.zeros([P.tile.tokens, P.tile.rows], tl.float32)
-                for part in tl.static_range(P.tile.split):
+                z = tl.zeros([TOKENS, ROWS], tl.float32)
+                for part in tl.static_range(SPLIT):
                     z += tl.load(partials + (part * rows + row)[:, None] * N + column[None, :], inside, 0.0)
 
             if not PASS.finishes:
@@ -178,7 +181,7 @@ def _product(
                     z += tl.load(stack.bias + given_row).to(tl.float32)[None, :]
                 if P.role == "up":
                     if P.stack.gated:
-                        gate, up = tl.split(tl.reshape(z, [P.tile.tokens, P.tile.rows // 2, 2]))
+                        gate, up = tl.split(tl.reshape(z, [TOKENS, ROWS // 2, 2]))
                         hidden = activate(gate, up, P)
                     else:
                         hidden = activate(z, None, P)

@@ -1,0 +1,80 @@
+"""From a consumer's accumulators to memory. The packed order of rows gives each lane adjacent outputs."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from briskmoe.kernels.hopper.decode import result_factor
+from briskmoe.kernels.hopper.ring import given_row
+from briskmoe.kernels.nonlinear import activate
+from briskmoe.kernels.operands import Order, PackedStack, Routing
+
+
+@gluon.constexpr_function
+def _result_layout(tokens: int, columns: int) -> gl.DistributedLinearLayout:
+    run = columns // 32  # adjacent columns in one lane
+    registers = [[0, bit] for bit in (1, 2) if bit < run] + [[bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens]
+    lanes = [[2, 0], [4, 0], [0, run], [0, 2 * run], [0, 4 * run]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * run], [0, 16 * run]], [], [tokens, columns])
+
+
+@gluon.jit
+def by_token(sums: gl.tensor) -> gl.tensor:
+    """[128 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
+    TOKENS: gl.constexpr = sums.shape[1]
+    results = gl.reshape(gl.permute(gl.reshape(sums, [2, 4, 2, 8, TOKENS]), (4, 1, 3, 0, 2)), [TOKENS, 128])
+    return gl.convert_layout(results, _result_layout(TOKENS, 128), assert_trivial=True)
+
+
+@gluon.jit
+def scale_results(
+    results: gl.tensor,
+    row_scales: gl.shared_memory_descriptor,
+    token_scales: gl.shared_memory_descriptor,
+    stack: PackedStack,
+    P: gl.constexpr,
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = results.type.layout
+    if stack.row_scale is not None:
+        results *= (row_scales.load(gl.SliceLayout(0, LAYOUT)) * result_factor(P.stack, P.precision))[None, :]
+    if P.precision == "a8":
+        results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
+    return results
+
+
+@gluon.jit
+def store_results(
+    results: gl.tensor,
+    stack: PackedStack,
+    routing: Routing,
+    order: Order,
+    out: gl.tensor,
+    tile: gl.tuple,
+    FIRST_TOKEN: gl.constexpr,
+    first_row: gl.tensor,
+    P: gl.constexpr,
+) -> None:
+    expert, start, count = tile
+    TOKENS: gl.constexpr = results.shape[0]
+    LAYOUT: gl.constexpr = results.type.layout
+    if P.weighted:
+        member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))
+        results *= gl.load(routing.weights + gl.load(order.slot_of + start + gl.minimum(member, count - 1)))[:, None]
+    if stack.bias is not None:
+        row = given_row(first_row + gl.arange(0, 128, gl.SliceLayout(0, LAYOUT)), P)
+        results += gl.load(stack.bias + expert * P.stack.rows + row).to(gl.float32)[None, :]
+    if P.stack.gated:
+        gate, up = gl.split(gl.reshape(results, [TOKENS, 64, 2]))
+        results = gl.convert_layout(activate(gate, up, P), _result_layout(TOKENS, 64), assert_trivial=True)
+    elif P.role == "up":
+        results = activate(results, None, P)
+
+    COLUMNS: gl.constexpr = results.shape[1]
+    member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, results.type.layout))[:, None]
+    column = first_row // 128 * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, results.type.layout))
+    inside = (member < count) & (column < P.stack.outputs)[None, :]
+    if P.role == "up" and P.output_precision == "a16":
+        # In the order of the down product's MMA: see `prepare`.
+        column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
+        column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
+    address = out + start.to(gl.int64) * P.stack.outputs + column[None, :] + member * P.stack.outputs
+    gl.store(address, results.to(gl.bfloat16), inside)

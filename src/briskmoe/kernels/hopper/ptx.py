@@ -1,0 +1,125 @@
+"""Instructions that Gluon has no name for. Each tensor here has one element for each thread."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _load_text(count: int, qualifiers: str, is_masked: bool) -> str:
+    registers = ", ".join(f"${index}" for index in range(count))
+    load = f"ld.global{qualifiers}{f'.v{count}' if count > 1 else ''}.b32 {{{registers}}}, [${count}];"
+    if not is_masked:
+        return load
+    zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(count))
+    return f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; {zeros} @p {load} }}"
+
+
+@gluon.constexpr_function
+def _load_constraints(count: int, is_masked: bool) -> str:
+    return "=&r," * count + ("l,r" if is_masked else "l")
+
+
+@gluon.jit
+def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr) -> gl.tuple:
+    """`COUNT` adjacent words. With `ONCE` they pass by the L1 cache, which is left to the activations."""
+    if COUNT > 4:
+        words = load_words(address, mask, 4, ONCE) + load_words(address + 4, mask, COUNT - 4, ONCE)
+    else:
+        words = gl.inline_asm_elementwise(
+            _load_text(COUNT, ".L1::no_allocate" if ONCE else "", mask is not None),
+            _load_constraints(COUNT, mask is not None),
+            [address] if mask is None else [address, mask.to(gl.int32)],
+            (gl.int32, gl.int32, gl.int32, gl.int32)[:COUNT],
+            is_pure=False,
+            pack=1,
+        )
+    return words
+
+
+@gluon.jit
+def prefetch(address: gl.tensor, size: gl.tensor) -> None:
+    """Start to bring `size` bytes into L2, in the threads where that is more than none."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r",
+        [address, size],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
+def prefetch_line(address: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def issue_loads() -> None:
+    """A loop that never repeats. The assembler delays loads until their use, but not out of their block."""
+    text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;
+        again: griddepcontrol.wait; @p bra.uni again; }"""
+    gl.inline_asm_elementwise(text, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def mma(a: gl.tuple, b: gl.tuple, c: gl.tuple) -> gl.tuple:
+    """c + a·b for a warp, in bf16: 16 rows, 8 tokens, 16 columns."""
+    return gl.inline_asm_elementwise(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+        a + b + c,
+        (gl.float32, gl.float32, gl.float32, gl.float32),
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
+    return gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    word = value.to(gl.int32, bitcast=True)
+    word = gl.inline_asm_elementwise(text, "=r,r,r", [word, lane], gl.int32, is_pure=False, pack=1)
+    return word.to(value.dtype, bitcast=True)
+
+
+@gluon.jit
+def count_bits(word: gl.tensor) -> gl.tensor:
+    return apply("popc.b32 $0, $1;", word, word, word)
+
+
+@gluon.jit
+def apply(TEXT: gl.constexpr, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """$0 as a function of the words $1, $2 and $3."""
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [a, b, c], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def pick_bytes(low: gl.tensor, high: gl.tensor, selectors: gl.tensor) -> gl.tensor:
+    """Four of the eight bytes, one for each nibble of `selectors`; its top bit asks for the byte's sign."""
+    return apply("prmt.b32 $0, $1, $2, $3;", low, high, selectors)
+
+
+@gluon.jit
+def multiply_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return apply("mul.rn.bf16x2 $0, $1, $2;", a, b, b)
+
+
+@gluon.jit
+def pair_of(value: gl.tensor) -> gl.tensor:
+    """A float32, twice as bf16."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, $1;", "=r,f", [value], gl.int32, True, 1)
+
+
+@gluon.jit
+def fp16_pair_to_bf16(pair: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = """{ .reg .b16 l, h; .reg .f32 a, b; mov.b32 {l, h}, $1;
+        cvt.f32.f16 a, l; cvt.f32.f16 b, h; cvt.rn.bf16x2.f32 $0, b, a; }"""
+    return apply(text, pair, pair, pair)
