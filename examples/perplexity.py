@@ -24,9 +24,8 @@ def predict(args: argparse.Namespace, tokens: torch.Tensor, format: str | None) 
     else:
         convert_experts(model, format)
         size = sum(module.nbytes for module in model.modules() if isinstance(module, Experts))
-    # float32 around the experts keeps the other layers' rounding out of the comparison.
-    logits = model.to(args.device, torch.float32)(tokens[None, :-1].to(args.device)).logits[0]
-    return logits.log_softmax(-1).cpu(), size
+    logits = model.to(args.device)(tokens[None, :-1].to(args.device)).logits[0]
+    return logits.float().log_softmax(-1).cpu(), size
 
 
 def main() -> None:

@@ -41,6 +41,11 @@ def child_env():
     return env | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
+def pytest_configure(config):
+    if HAS_GPU and getattr(config.option, "maxworkerrestart", "no xdist") is None:
+        config.option.maxworkerrestart = "100"  # one faulty kernel can end many workers
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("gpu"):

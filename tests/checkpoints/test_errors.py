@@ -33,7 +33,7 @@ def test_missing_tensors(tmp_path, lost, message):
 
 
 @pytest.mark.parametrize(
-    ("lost", "message"), [("down_proj_scales", "scale"), ("gate_up_proj_blocks", "weight")]
+    ("lost", "message"), [("down_proj_scales", "scale"), ("gate_up_proj_blocks", "weight"), ("down_proj_bias", "bias")]
 )
 def test_missing_stacked_tensors(tmp_path, lost, message):
     written = writers.gpt_oss()
@@ -171,5 +171,5 @@ def test_pickles_are_not_opened(tmp_path):
 def test_a_source_that_is_not_a_folder(tmp_path):
     assert_refused(tmp_path / "absent", "is not a folder")
     assert_refused("", "is not a folder")
-    with pytest.raises(TypeError, match="checkpoint: got NoneType"):
+    with pytest.raises(TypeError, match="source: got NoneType"):
         Experts.from_checkpoint(None, 0)

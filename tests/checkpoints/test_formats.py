@@ -155,7 +155,7 @@ def test_a_saved_layer_computes_what_the_model_does(tmp_path, family, original_n
         ({"hidden_act": "gelu_pytorch_tanh"}, Activation("gelu_tanh")),
         ({"swiglu_limit": 10}, Activation("silu", 10)),
         ({"swiglu_limit": 0}, Activation("silu")),
-        ({"model_type": "gpt_oss"}, Activation("swiglu", 7)),
+        ({"model_type": "minimax_m3_vl_text"}, Activation("swiglu", 7)),
         ({"hidden_act": "swigluoai", "swiglu_alpha": 1.5, "swiglu_limit": 6}, Activation("swiglu", 6, 1.5)),
         (
             {"hidden_act": "situ", "activation_situ_beta": 4, "activation_situ_linear_beta": 25},

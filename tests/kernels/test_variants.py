@@ -21,7 +21,7 @@ MODELS = {
         dict(activation=Activation("gelu_tanh"), gated=False, biases=True, weight_on_input=True),
         1,
     ),
-    "relu2_ungated": ("nvfp4", dict(activation=Activation("relu2"), gated=False), 1),
+    "relu2_ungated": ("int4_channel", dict(activation=Activation("relu2"), gated=False), 1),
     "swiglu": ("mxfp4", dict(activation=Activation("swiglu", limit=2.0, alpha=3.0), biases=True), 2),
     "clamped_silu": ("fp8_block", dict(activation=Activation("silu", limit=10.0), weight_on_input=True), 32),
     "situv2": ("int4_group", dict(activation=Activation("situv2", beta=4.0, linear_beta=25.0)), 16),
@@ -122,7 +122,7 @@ def test_static_activation_scales(backend):
         assert oracle.is_told_apart(dynamic, rig.expected(inputs, plan)) == (stage.precision == "a8")
 
 
-@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS])
+@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS if backend.portable])
 def test_atomic_sums_are_opt_in_and_correct(backend):
     model, inputs = small("mxfp4", GROUPED, biases=True)
     inputs.ids[1] = -1

@@ -12,7 +12,7 @@ LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo
 
 
 def run_ranks(function, size, folder):
-    """Returns `function(rank, size)` of each rank. `function` must be importable, as those in support/ are."""
+    """Returns `function(rank, size)` of each rank. It must be importable, as those in support/ are."""
     # Forking this process could deadlock in its thread pools; a fork server has none.
     multiprocessing.set_forkserver_preload(["torch"])
     torch.multiprocessing.start_processes(_rank, (function, size, folder), size, start_method="forkserver")

@@ -25,7 +25,7 @@ class Checkpoint:
 
     def __init__(self, source: Source) -> None:
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"checkpoint: got {type(source).__name__}; expected a folder or a Hub id")
+            raise TypeError(f"source: got {type(source).__name__}; expected a folder or a Hub id")
         self.source = os.fspath(source)
         self._folder = _local_folder(source)
         self._open_files: dict[str, Any] = {}
@@ -132,7 +132,7 @@ def _local_folder(source: Source) -> Path | None:
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not folder.exists():
         return None
     raise ValueError(
-        f"checkpoint: {os.fspath(source)!r} is not a folder; "
+        f"source: {os.fspath(source)!r} is not a folder; "
         "expected the folder that holds config.json, or a Hub id such as 'owner/name'"
     )
 
@@ -142,7 +142,7 @@ def _download(hub_id: str, file: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download
     except ImportError:
         raise ValueError(
-            f"checkpoint: {hub_id!r} is not a folder, and a Hub id needs huggingface-hub (the hub extra)"
+            f"source: {hub_id!r} is not a folder, and a Hub id needs huggingface-hub (the hub extra)"
         ) from None
     try:
         return Path(hf_hub_download(hub_id, file))
@@ -150,8 +150,8 @@ def _download(hub_id: str, file: str) -> Path | None:
         # Offline, a file that the repository lacks looks like one that was never cached.
         if isinstance(error, errors.EntryNotFoundError) and file != "config.json":
             if isinstance(error, errors.LocalEntryNotFoundError) and file.endswith(".safetensors"):
-                raise ValueError(f"checkpoint: cannot fetch {file} of {hub_id!r}: {error}") from None
+                raise ValueError(f"source: cannot fetch {file} of {hub_id!r}: {error}") from None
             return None
         raise ValueError(
-            f"checkpoint: {hub_id!r} is not a folder, and the Hub did not serve it: {error}"
+            f"source: {hub_id!r} is not a folder, and the Hub did not serve it: {error}"
         ) from None

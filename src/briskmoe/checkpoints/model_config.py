@@ -50,6 +50,10 @@ class ModelConfig:
         return self._activation_name() not in ("relu2", "gelu", "gelu_tanh")
 
     @property
+    def expects_bias(self) -> bool:
+        return self._model_type == "gpt_oss"
+
+    @property
     def weight_on_input(self) -> bool:
         return self._model_type.startswith("llama4")
 

@@ -155,6 +155,9 @@ def weight_name(checkpoint: Checkpoint, place: Place) -> str:
 def _arrange(
     checkpoint: Checkpoint, config: ModelConfig, module: str, places: dict[str, Place]
 ) -> ExpertPlaces:
+    for place in places.values():
+        if config.expects_bias and "bias" not in place.tensors:
+            raise ValueError(f"{checkpoint.source}: the bias of {place.module} is missing")
     roles = sorted(places)
     if roles == ["down", "gate_up"]:
         return ExpertPlaces(tuple(replace(places["gate_up"], half=half) for half in (0, 1)), places["down"])

@@ -24,7 +24,7 @@ def local_experts(experts: int, ep_rank: int, ep_size: int) -> range:
 def local_channels(intermediate: int, tp_rank: int, tp_size: int) -> range:
     if intermediate % WIDTH_STEP:
         raise ValueError(
-            f"checkpoint: the intermediate size is {intermediate}; expected a multiple of {WIDTH_STEP}"
+            f"source: the intermediate size is {intermediate}; expected a multiple of {WIDTH_STEP}"
         )
     check_integer("tp_size", tp_size, 1, intermediate // WIDTH_STEP)
     check_integer("tp_rank", tp_rank, 0, tp_size - 1)

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -110,7 +111,7 @@ def _exact(
 
 def _matrix(matrices: Matrices, expert: int) -> torch.Tensor:
     tensors = {name: value for name, value in vars(matrices.stack).items() if torch.is_tensor(value)}
-    one = {name: tensor[expert : expert + 1] for name, tensor in tensors.items()}
+    one: dict[str, Any] = {name: tensor[expert : expert + 1] for name, tensor in tensors.items()}
     return dequantize(replace(matrices.stack, **one))[0]
 
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -100,7 +100,7 @@ class Tuner:
         self._results: dict[tuple[Shape, int, Plan], float | None] = {}
         self._crashes: dict[object, list[Plan]] = defaultdict(list)
 
-    def tune(self, work: Mapping[Shape, set[int]]) -> Iterator[Event]:
+    def tune(self, work: Mapping[Shape, set[int]]) -> Generator[Event, None, None]:
         """Yields a Row or an Untuned for each shape and bucket, as soon as it is settled."""
         start = time.monotonic()
         layers: dict[Shape, list[_Contest]] = defaultdict(list)

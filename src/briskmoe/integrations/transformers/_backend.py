@@ -6,7 +6,6 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from briskmoe.experts import Experts
 from briskmoe.integrations.transformers._modules import (
     ExpertsModule,
     check_module,
@@ -43,15 +42,15 @@ def _refresh_copy(module: ExpertsModule) -> None:
         for tensor in module._parameters.values()
         if tensor is not None
     ]
-    if weights != vars(module).get(_COPY_OF):
+    if weights != module.__dict__.get(_COPY_OF):
         _drop_copy(module)
         with torch.inference_mode(False), torch.no_grad():
-            vars(module).update({_COPY: pack_module(module), _COPY_OF: weights})
+            module.__dict__.update({_COPY: pack_module(module), _COPY_OF: weights})
 
 
 def _drop_copy(module: ExpertsModule) -> None:
     for name in (_COPY, _COPY_OF):
-        vars(module).pop(name, None)
+        module.__dict__.pop(name, None)
 
 
 def drop_weights(module: ExpertsModule) -> None:
@@ -83,7 +82,7 @@ def convert_experts(model: PreTrainedModel, format: str | None = None, **options
                 f"model: {name} is sharded or offloaded; expected weights that lie whole on a device"
             )
     for module in modules.values():
-        experts: Experts = pack_module(module, format, **options)
+        experts = pack_module(module, format, **options)
         model.set_experts_implementation(NAME)
         drop_weights(module)
         module.packed = experts

@@ -52,7 +52,7 @@ def pack_module(module: ExpertsModule, format: str | None = None, **options: Any
         raise ValueError(
             f"{type(module).__name__} has weights that are offloaded or not loaded; expected real ones"
         )
-    model = {"activation": check_module(module), "interleaved": not module.is_concatenated}
+    model: dict[str, Any] = {"activation": check_module(module), "interleaved": not module.is_concatenated}
     if module.has_bias:
         model |= {
             "w1_bias": getattr(module, f"{up}_bias").detach(),

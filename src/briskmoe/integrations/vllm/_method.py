@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
-from briskmoe import Activation, Experts, fused_moe
+from briskmoe import Activation, Experts, fused_moe, warm_up
 from briskmoe.arguments import WIDTH_STEP
-from briskmoe.prebuilt.warming import warm_up
 
 
 @dataclass(frozen=True)
