@@ -39,7 +39,8 @@ def registers_needed(stack: StackSpec, tile: Tile, sums_slots: bool) -> int:
     terms = 2 * strips * ((stack.format != "int4_group" and stack.bits < 16) + bool(stack.bias_dtype))
     step = strips * (2 * stack.bits + scale_words(stack)) + (4 if tile.tokens <= 2 else 16 * blocks)
     loaded = tile.stages * (step + terms + 3) if sums_slots else tile.stages * step + terms
-    return -(-(loaded + 6 * strips * blocks + 28) // 8) * 8
+    decoding = 6 + 2 * tile.stages if stack.bits == 4 else 0
+    return -(-(loaded + decoding + 6 * strips * blocks + 28) // 8) * 8
 
 
 class StreamedProduct:
