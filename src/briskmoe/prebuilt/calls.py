@@ -45,7 +45,7 @@ class Inputs:
 
 def pack_weights(shape: Shape, matrices: Sequence[Matrices], arch: str) -> Weights:
     layouts = {packing.layout_for(stack, arch) for stack, _ in matrices}
-    layout = layouts.pop() if len(layouts) == 1 else ROWS
+    layout = layouts.pop() if len(layouts) == 1 and shape.kind != DENSE else ROWS
     packed = [packing.pack(stack, layout, bias) for stack, bias in matrices]
     if shape.kind == DENSE:
         return packed[0]
