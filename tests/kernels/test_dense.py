@@ -7,27 +7,22 @@ import torch
 
 from briskmoe.kernels import packing
 from briskmoe.kernels.dense import run_dense
+from briskmoe.kernels.specs import PYTORCH_TILE, ROWS
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.problem import DenseProblem, bucket_of
 from support import oracle
 from support.layers import in_fp8, random_activations, random_stack, seeded
-from support.rig import (
-    BACKENDS,
-    DEVICE,
-    MAIN,
-    case,
-    first_of_each,
-    narrowest,
-    run_guarded,
-    same_bits,
-)
+from support.rig import BACKENDS, DEVICE, MAIN, case, first_of_each, narrowest, run_guarded, same_bits
+
+# Dense weights have one layout, so there is one backend for each target.
+TARGETS = first_of_each(BACKENDS, lambda backend: backend.target)
 
 
 class Dense:
     def __init__(self, backend, storage, rows, columns, bias=False):
         self.backend, self.stack = backend, random_stack(storage, 1, rows, columns, device=DEVICE)
         self.bias = torch.randn(1, rows, **seeded(3, DEVICE)) if bias else None
-        self.spec, self.packed = packing.pack(self.stack, backend.layout(self.stack), self.bias)
+        self.spec, self.packed = packing.pack(self.stack, ROWS, self.bias)
 
     def plans(self, tokens, precision="a8"):
         plans = candidates(DenseProblem(self.spec, bucket_of(tokens), precision), self.backend.target)
@@ -48,11 +43,15 @@ class Dense:
         return out
 
 
+def kind_of(plan):
+    return plan.path, plan.up.precision, plan.up.tile.split > 1, plan.up.tile == PYTORCH_TILE
+
+
 @pytest.mark.parametrize(
     ("backend", "storage", "tokens"),
     [
         case(backend, storage, tokens, marks=[pytest.mark.sanitizer] * (storage == "fp8_channel"))
-        for backend in BACKENDS
+        for backend in TARGETS
         for storage, counts in (("fp8_channel", (1, 19, 150)), ("fp8_block", (3, 150)))
         for tokens in (counts if backend is MAIN else counts[-1:])
     ],
@@ -62,7 +61,7 @@ def test_each_kind_of_plan_on_a_ragged_matrix(backend, storage, tokens):
     x = random_activations(tokens, 1056, device=DEVICE)
     if storage == "fp8_block":
         x = x.half()
-    for plan in first_of_each(dense.plans(tokens), lambda p: (p.path, p.up.precision, p.up.tile.split > 1)):
+    for plan in first_of_each(dense.plans(tokens), kind_of):
         assert same_bits(dense.check(x, plan), dense.run(x, plan))
     assert {plan.up.precision for plan in dense.plans(tokens, "a16")} == {"a16"}
 
@@ -71,7 +70,7 @@ def test_each_kind_of_plan_on_a_ragged_matrix(backend, storage, tokens):
     ("backend", "storage", "tokens", "groups"),
     [
         case(backend, *values)
-        for backend in BACKENDS
+        for backend in TARGETS
         for values in (("fp8_channel", 70, 1), ("fp8_block", 70, 3), ("fp8_block", 2, 3))
     ],
 )
