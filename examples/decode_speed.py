@@ -6,7 +6,9 @@ Each variant compiles in a process of its own; they are then timed one at a time
 
 import argparse
 import multiprocessing
+import sys
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Barrier, Lock
@@ -56,7 +58,9 @@ def compile_decoder(name: str, args: argparse.Namespace) -> tuple[Callable[[int]
         model.set_experts_implementation(name)
     else:
         convert_experts(model, name)
-    cache = StaticCache(model.config, max_cache_len=2 + WARM_UP_STEPS + ROUNDS * args.tokens)
+    positions = 2 + WARM_UP_STEPS + ROUNDS * args.tokens
+    # Attention kernels want the mask's rows aligned.
+    cache = StaticCache(model.config, max_cache_len=positions + -positions % 16)
     model(tokens, past_key_values=cache)  # allocates the cache, outside the graph
 
     @torch.compile(fullgraph=True, mode="reduce-overhead", dynamic=False)
@@ -84,13 +88,18 @@ def share(barrier: Barrier, lock: Lock) -> None:
 
 
 @torch.no_grad()
-def measure(name: str, args: argparse.Namespace) -> str:
+def measure(name: str, args: argparse.Namespace) -> str | None:
+    """A row of the table, or None after a failure."""
     try:
-        decode, distance = compile_decoder(name, args)
-    finally:
-        compiled.wait()
-    with turn:
-        speed = max(decode(args.tokens) for _ in range(ROUNDS))
+        try:
+            decode, distance = compile_decoder(name, args)
+        finally:
+            compiled.wait()
+        with turn:
+            speed = max(decode(args.tokens) for _ in range(ROUNDS))
+    except Exception:  # an error that cannot be unpickled, like the compiler's, would break the whole pool
+        print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr)
+        return None
     return f"| {'transformers' if name in THEIRS else 'briskmoe'} `{name}` | {speed:.0f} | {distance:.3f} |"
 
 
@@ -112,6 +121,8 @@ def main() -> None:
         "--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to run"
     )
     args = parser.parse_args()
+    if min(args.layers, args.batch, args.tokens) < 1:
+        parser.error("--layers, --batch and --tokens must be at least 1")
 
     card = "CPU" if args.device == "cpu" else torch.cuda.get_device_name(args.device)
     print(f"{card}, torch {torch.__version__}, {args.layers} layers, batch {args.batch}\n")
@@ -120,9 +131,9 @@ def main() -> None:
     with ProcessPoolExecutor(count, context, share, (context.Barrier(count), context.Lock())) as pool:
         runs = [pool.submit(measure, name, args) for name in args.experts]
         for name, run in zip(args.experts, runs):
-            print(f"| `{name}` | failed | |" if run.exception() else run.result(), flush=True)
-    for run in runs:
-        run.result()  # raises the first failure, after the other rows
+            print(run.result() or f"| `{name}` | failed | |", flush=True)
+    if not all(run.result() for run in runs):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

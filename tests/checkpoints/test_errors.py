@@ -33,7 +33,8 @@ def test_missing_tensors(tmp_path, lost, message):
 
 
 @pytest.mark.parametrize(
-    ("lost", "message"), [("down_proj_scales", "scale"), ("gate_up_proj_blocks", "weight"), ("down_proj_bias", "bias")]
+    ("lost", "message"),
+    [("down_proj_scales", "scale"), ("gate_up_proj_blocks", "weight"), ("down_proj_bias", "bias")],
 )
 def test_missing_stacked_tensors(tmp_path, lost, message):
     written = writers.gpt_oss()
