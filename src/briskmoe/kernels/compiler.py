@@ -7,14 +7,31 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.runtime.jit import mangle_type
 
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+load_gathered = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = (
+    getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+)
 
 # A caller's small tensors may start anywhere. Every other tensor starts on 16 bytes.
-_UNALIGNED = {"ids", "weights", "expert_map", "row_count", "scales", "fixed_scale", "bias", "logits", "correction"}
+_UNALIGNED = {
+    "ids",
+    "weights",
+    "expert_map",
+    "row_count",
+    "scales",
+    "fixed_scale",
+    "bias",
+    "logits",
+    "correction",
+}
 
 
 def describe(function: triton.JITFunction, arguments: tuple[Any, ...], constant: object) -> ASTSource:
