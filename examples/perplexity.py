@@ -43,7 +43,10 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    text = args.text.read_text(encoding="utf-8-sig")
+    try:
+        text = args.text.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"--text: cannot read {args.text} as UTF-8: {error}")
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt").input_ids[
         0, : args.max_tokens
     ]

@@ -110,6 +110,13 @@ def test_activations_that_have_no_kernels(tmp_path, settings):
     assert_refused(written.save(tmp_path), next(iter(settings)))
 
 
+@pytest.mark.parametrize("count", ["4", 4.0])
+def test_a_count_that_is_not_an_integer_is_not_ignored(tmp_path, count):
+    written = writers.unquantized(experts=3)
+    written.config["num_local_experts"] = count
+    assert_refused(written.save(tmp_path), f"num_local_experts is {count!r}; expected an integer")
+
+
 def test_layers_and_ranks_that_do_not_exist(tmp_path):
     written = writers.unquantized()
     written.tensors["model.layers.1.mlp.up_proj.weight"] = torch.ones(2, 2)

@@ -91,7 +91,13 @@ class ModelConfig:
         return "silu"
 
     def _count(self, *keys: str) -> int | None:
-        return next((self.settings[key] for key in keys if type(self.settings.get(key)) is int), None)
+        for key in keys:
+            value = self.settings.get(key)
+            if type(value) is int:
+                return value
+            if value is not None and not isinstance(value, list):  # some give one for each layer or modality
+                raise ValueError(f"config.json: {key} is {value!r}; expected an integer")
+        return None
 
     def _number(self, key: str) -> float | None:
         """Zero stands for "none" in these configs."""
