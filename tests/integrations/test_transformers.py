@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 from briskmoe import Experts, dispatch
@@ -76,7 +76,7 @@ def test_from_pretrained_generates_the_same_tokens(tmp_path, calls):
         ("mixtral", {"hidden_act": "gelu"}),
         ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
         ("minimax_m3_vl_text", {"num_local_experts": 4, "swiglu_alpha": 1.5, "swiglu_limit": 3.0}),
-        ("nemotron_h", {"n_routed_experts": 4, "layers_block_type": ["moe", "attention"]}),
+        ("nemotron_h", {"n_routed_experts": 4, "layers_block_type": ["attention", "moe"]}),
     ],
     ids=["gelu", "gelu_tanh", "swiglu", "relu2_without_gate"],
 )
@@ -165,7 +165,9 @@ def test_fp8_experts_keep_their_values(format, block, expert_dtype, calls):
     original = experts_of(model)[0]
     experts = Experts.from_float(original.gate_up_proj, original.down_proj, format)
     scale_format = "float" if format == "fp8_block" else "ue8m0"
-    replace_with_fp8_linear(model, [], FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_format))
+    # transformers 5.17 reads expert_dtype from the model's config, and 5.27 from this one.
+    config = FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_format, expert_dtype=expert_dtype)
+    replace_with_fp8_linear(model, [], config)
     module, plain = experts_of(model)[0], experts.state_dict()
     for name, stack in (("gate_up_proj", "w1"), ("down_proj", "w2")):
         for theirs, ours in ((name, stack), (f"{name}_scale_inv", f"{stack}_scale")):
@@ -225,7 +227,9 @@ def test_load_model_keeps_experts_packed_and_dequantizes_the_rest(test_data, fol
 
 def test_load_model_serves_gpt_oss_mxfp4(tmp_path, calls):
     writers.save_gpt_oss_model(tiny_model("gpt_oss", torch.bfloat16), tmp_path)
-    expanded = AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager").float()
+    expanded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="eager", quantization_config=Mxfp4Config(dequantize=True)
+    ).float()
     model = load_model(tmp_path, dtype=torch.float32)
     assert distance(logits_of(model), logits_of(expanded)) < EXACT
     assert calls == ["mxfp4"] * 2

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
 from briskmoe import Experts, fused_moe
 from briskmoe.integrations.distributed import ExpertParallel
@@ -59,7 +60,9 @@ def run_sharded_transformers_model(folder, rank, size):
         model = AutoModelForCausalLM.from_pretrained(
             folder, distributed_config=config, experts_implementation="briskmoe"
         )
-        with pytest.raises(ValueError, match="is sharded"):
-            convert_experts(model)
+        # Newer releases of transformers keep the experts whole under tensor parallelism.
+        if expert_parallel or isinstance(model.model.layers[0].mlp.experts.down_proj, DTensor):
+            with pytest.raises(ValueError, match="is sharded"):
+                convert_experts(model)
         logits.append(logits_of(model))
     return logits
