@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -45,6 +46,7 @@ def main():
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else each process starts a pool of its own
     # A first pass fills the compilers' disk caches from several processes; its times are thrown away.
     with ProcessPoolExecutor(12, multiprocessing.get_context("spawn")) as pool:
         halves = (args.tokens[::2], args.tokens[1::2])

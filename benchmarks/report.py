@@ -92,8 +92,10 @@ def plot(device, rows, subject, file):
     axes.yaxis.set_major_formatter("{x:g}×")
     axes.set(xlabel="Tokens", ylabel="Best peer's time ÷ briskmoe's", ylim=(0, None))
     axes.set_title(f"One MoE layer: {subject} against the best of vLLM and Humming\n{device}", fontsize=11)
+    axes.axhspan(0, 1, color="black", alpha=0.04, linewidth=0)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(ncols=2, fontsize=9, frameon=False)
+    axes.legend(ncols=4, fontsize=9, frameon=False, loc="lower center")
     figure.savefig(file, dpi=130)
 
 
@@ -110,6 +112,8 @@ def main():
     device, rows = reports[0]["device"], [row for cells in grid.values() for row in cells.values()]
     print(tables(device, rows, args.subject))
     if args.plot:
+        if not any(speed_up(row, args.subject) for row in rows):
+            parser.error(f"--plot: no cell has both {args.subject} and a peer; run compare.py with --peers")
         plot(device, rows, args.subject, args.plot)
 
 

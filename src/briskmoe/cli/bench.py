@@ -63,10 +63,8 @@ def run(args: argparse.Namespace) -> int:
     results = []
     for subject in subjects:
         results.append(_time(subject, ceilings, args, console, notes))
-        if args.json not in (
-            None,
-            _STANDARD_OUTPUT,
-        ):  # after each layer, so that a later failure loses nothing
+        # After each layer, so that a later failure loses nothing.
+        if args.json not in (None, _STANDARD_OUTPUT):
             args.json.write_text(bench_report.as_json(device_name, ceilings, results))
     if args.json == _STANDARD_OUTPUT:
         print(bench_report.as_json(device_name, ceilings, results), end="")

@@ -40,12 +40,10 @@ def _pair(text: str) -> tuple[int, int]:
 
 
 def _truth(text: str) -> bool:
-    words = dict.fromkeys(("t", "true", "y", "yes", "1"), True) | dict.fromkeys(
-        ("f", "false", "n", "no", "0"), False
-    )
-    if text.lower() not in words:
+    yes, no = ("t", "true", "y", "yes", "1"), ("f", "false", "n", "no", "0")
+    if text.lower() not in yes + no:
         raise argparse.ArgumentTypeError(f"got {text[:40]!r}; expected t or f")
-    return words[text.lower()]
+    return text.lower() in yes
 
 
 def add_aiter_options(parser: argparse.ArgumentParser) -> None:

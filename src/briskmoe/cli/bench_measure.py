@@ -102,9 +102,8 @@ class _Dense:
 
     def work(self, batch: Arguments) -> tuple[float, float]:
         x, weight = batch
-        return weight.nbytes + x.nbytes + 2 * len(
-            x
-        ) * weight.out_features, 2 * x.numel() * weight.out_features
+        moved = weight.nbytes + x.nbytes + 2 * len(x) * weight.out_features
+        return moved, 2 * x.numel() * weight.out_features
 
 
 def measure(
@@ -132,6 +131,7 @@ def measure(
         moved, flops = map(statistics.fmean, zip(*map(job.work, batches)))
         may_use_fp8 = shape.precision != "a16" and shape.format in A8_FORMATS
         microseconds = timing.microseconds
+        peer = _time_scaled_mm(job, batches) if on_gpu and isinstance(job, _Dense) else None
         yield Row(
             *(tokens, plan.path, plan.plan, plan.origin, microseconds),
             gigabytes_per_second=moved / microseconds / 1e3,
@@ -139,9 +139,7 @@ def measure(
             share_of_limit=ceilings.floor_microseconds(moved, flops, fp8=may_use_fp8) / microseconds,
             error=error,
             error_bound=bound,
-            scaled_mm_microseconds=_time_scaled_mm(job, batches)
-            if on_gpu and isinstance(job, _Dense)
-            else None,
+            scaled_mm_microseconds=peer,
             kernel_microseconds=_kernel_times(job.run, batches) if on_gpu and by_kernel else None,
         )
 
