@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from briskmoe.kernels.hopper.limits import can_stream_rows
 from briskmoe.kernels.hopper.pipelined import PipelinedProduct
-from briskmoe.kernels.hopper.streamed import StreamedProduct, can_stream_rows
+from briskmoe.kernels.hopper.streamed import StreamedProduct
 from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
 from briskmoe.kernels.portable.product import run_product
 from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, Product

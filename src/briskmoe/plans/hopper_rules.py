@@ -1,7 +1,6 @@
 """Ranked plans for Hopper's own kernels."""
 
-from briskmoe.kernels.hopper.decode import scale_words
-from briskmoe.kernels.hopper.streamed import can_stream_rows, registers_needed
+from briskmoe.kernels.hopper.limits import can_stream_rows, ring_stages
 from briskmoe.kernels.specs import DIRECT, GROUPED, PYTORCH_TILE, Plan, StackSpec, Stage, Tile
 from briskmoe.kernels.target import Target, interpreting
 from briskmoe.plans.problem import DenseProblem, MoeProblem
@@ -41,6 +40,4 @@ def dense_plans(problem: DenseProblem, path: str, target: Target) -> list[Plan]:
 
 def pipelined(stack: StackSpec, precision: str, tokens: int, target: Target) -> Stage:
     depth = 64 if stack.bits == 16 else 128
-    token_bytes = tokens * depth * (1 if precision == "a8" else 2)
-    stage_bytes = 32 * depth * stack.bits + 512 * scale_words(stack) + token_bytes + 1024 + 4 * tokens + 16
-    return Stage(precision, Tile(256, tokens, depth, 4, min((target.shared_bytes - 256) // stage_bytes, 10)))
+    return Stage(precision, Tile(256, tokens, depth, 4, ring_stages(stack, precision, tokens, depth, target)))

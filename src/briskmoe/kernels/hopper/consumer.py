@@ -11,16 +11,16 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from briskmoe.kernels.compiler import barrier, reinterpret
 from briskmoe.kernels.hopper.decode import scale_words, to_bf16, to_fp8
 from briskmoe.kernels.hopper.epilogue import by_token, scale_results, store_results
-from briskmoe.kernels.hopper.registers import stack_up, take_apart
+from briskmoe.kernels.hopper.registers import plain, stack_up, take_apart
 from briskmoe.kernels.hopper.ring import (
     Ring,
     advance,
     piece_count,
     piece_size,
     piece_start,
-    plain,
     ring_steps,
     row_blocks,
     tile_at,
@@ -55,13 +55,13 @@ def _load_strip(ring: Ring, stage: gl.tensor, STRIP: gl.constexpr, PART: gl.cons
     """The lane's codes for one part of a step, and its scales, in one of the warp's two strips."""
     UNITS: gl.constexpr = P.tile.depth * P.stack.bits // 256
     PART_UNITS: gl.constexpr = (128 if P.precision == "a8" else 64) * P.stack.bits // 256
-    codes = ring.codes.index(stage)._reinterpret(gl.int32, [2, 4, 16 * UNITS, 4, 4], plain(4)).index(SIDE)
+    codes = reinterpret(ring.codes.index(stage), gl.int32, [2, 4, 16 * UNITS, 4, 4], plain(4)).index(SIDE)
     words, scales = (), ()
     for unit in gl.static_range(PART * PART_UNITS, (PART + 1) * PART_UNITS):
         words += take_apart(codes.slice(8 * (STRIP * UNITS + unit), 8, 1).load(_words_layout(4)), _LANES)
     if P.stack.group:
         WORDS: gl.constexpr = scale_words(P.stack)
-        held = ring.group_scales.index(stage)._reinterpret(gl.int32, [2, 4, 16, 1, WORDS], plain(4)).index(SIDE)
+        held = reinterpret(ring.group_scales.index(stage), gl.int32, [2, 4, 16, 1, WORDS], plain(4)).index(SIDE)
         scales = take_apart(held.slice(8 * STRIP, 8, 1).load(_words_layout(WORDS)), _LANES)
     return words, scales
 
@@ -99,7 +99,7 @@ def _decode_part(ring: Ring, stage: gl.tensor, PART: gl.constexpr, SIDE: gl.cons
 def _block_scales(ring: Ring, stage: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
     """This step's scale of each row of the accumulators."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2, 1, 1, 2], [1, 1, 8, 4, 1], [4, 1, 1, 1, 1], [4, 3, 2, 1, 0])
-    held = ring.group_scales.index(stage)._reinterpret(gl.float32, [2, 4, 2, 8, 1, 2], plain(5)).index(SIDE)
+    held = reinterpret(ring.group_scales.index(stage), gl.float32, [2, 4, 2, 8, 1, 2], plain(5)).index(SIDE)
     return gl.reshape(gl.permute(held.load(LAYOUT), (1, 0, 4, 2, 3)), [128])
 
 
@@ -136,7 +136,7 @@ def _multiply_step(
 
 @gluon.jit
 def _release(ring: Ring, stage: gl.tensor) -> None:
-    gl.thread_barrier()  # one thread arrives for all four warps
+    barrier()  # one thread arrives for all four warps
     mbarrier.arrive(ring.emptied.index(stage))
 
 
@@ -152,7 +152,6 @@ def _run_tile(
         sums += (gl.zeros([128, piece_size(WIDTH, piece)], gl.float32, _mma_layout(piece_size(WIDTH, piece), P)),)
     if BY_BLOCK:
         unit = gl.full([128], 1.0, gl.float32, gl.SliceLayout(1, sums[0].type.layout))
-    last = stage
     for step in range(ring_steps(P)):
         mbarrier.wait(ring.filled.index(stage), phase)
         if BY_BLOCK:
@@ -163,10 +162,10 @@ def _run_tile(
         sums = _multiply_step(ring, stage, sums, WIDTH, SIDE, P)
         if step < ring_steps(P) - 1:
             _release(ring, stage)
-        last = stage
         stage, phase = advance(stage, phase, P)
     if BY_BLOCK:
         sums = [_times_rows(piece_sums, unit) for piece_sums in sums]
+    last = gl.where(stage == 0, P.tile.stages, stage) - 1
     results = ()
     row_scales = ring.row_scales.index(last).slice(128 * SIDE, 128)
     for piece in gl.static_range(len(sums)):

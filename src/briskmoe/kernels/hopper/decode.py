@@ -7,35 +7,51 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.hopper import ptx
-from briskmoe.kernels.packing.fragments import FP8_SPAN, LARGEST_EXPONENT, STEP
+from briskmoe.kernels.packing import fragments
 from briskmoe.kernels.specs import StackSpec
 
-_LOWEST_FOLDED = gl.constexpr(LARGEST_EXPONENT - FP8_SPAN)
-
-
-@gluon.constexpr_function
-def scale_words(stack: StackSpec) -> int:
-    """How many words of scales a lane has for one step of one strip."""
-    if not stack.group:
-        return 0
-    if stack.format == "fp8_block":
-        return 2
-    size = {"uint8": 1, "float32": 4}.get(stack.scale_dtype, 2)
-    return 2 * size * (STEP // min(stack.group, STEP)) // 4
+_LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
+scale_words = gluon.constexpr_function(fragments.scale_words)
 
 
 @gluon.constexpr_function
 def result_factor(stack: StackSpec, precision: str) -> float:
-    """Undoes the power of two by which decoded weights are too large."""
+    """Undoes the power of two by which `to_bf16` or `to_fp8` gives weights too large."""
     encoding = 0.5 if stack.element == "e4m3fnuz" else 1.0
     if stack.format == "mxfp4":
         return 2.0**-6 if precision == "a8" else 0.5
     return encoding * (2.0**-7 if stack.format == "mxfp8" else 1.0)
 
 
+@gluon.constexpr_function
+def _shortfall(stack: StackSpec) -> int:
+    """A float's bits become the lowest of a bf16, which is then too small by this power of two."""
+    return 120 if stack.bits == 8 else 126 if stack.element == "e2m1" else 0
+
+
+@gluon.constexpr_function
+def activation_boost(stack: StackSpec) -> int:
+    """The power of two by which activations must grow, so that products with `widen` stay normal numbers."""
+    return _shortfall(stack) // 2
+
+
+@gluon.constexpr_function
+def boosted_factor(stack: StackSpec) -> float:
+    """Brings those products, times their `late_scale`, to the size of products with `to_bf16`."""
+    return 2.0 ** (-activation_boost(stack) if stack.format[:2] == "mx" else activation_boost(stack))
+
+
+@gluon.jit
+def late_scale(scale: gl.tensor) -> gl.tensor:
+    """A group scale as float32, for sums instead of weights."""
+    if scale.dtype == gl.uint8:
+        scale = (scale.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    return scale.to(gl.float32)
+
+
 @gluon.jit
 def _multiplier(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
-    """The bf16 pair that scales one group. FP8 codes arrive 2^120 too small, and e2m1 codes 2^126."""
+    """The bf16 pair that scales one group and makes up its shortfall."""
     if len(scales) == 0:
         pair = gl.to_tensor(0x7B807B80)
     elif STACK.format == "fp8_block":
@@ -55,10 +71,8 @@ def _multiplier(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK
 
 
 @gluon.jit
-def to_bf16(
-    words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
-) -> gl.tuple:
-    """Four pairs: the lane's eight weights in one half of the 32 columns whose codes are `words`."""
+def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
+    """Four bf16 pairs, not yet scaled: the lane's eight codes in one half of the 32 columns of `words`."""
     pairs = ()
     for j in gl.static_range(4):
         if STACK.bits == 16:
@@ -72,16 +86,27 @@ def to_bf16(
                 pair = ptx.pick_bytes(words[HALF], words[2 + HALF], 0xC480 + 0x1111 * j)
             pair = pair * 16 & -0x780F7810  # 0x87F087F0: the sign, and the rest as a bf16's lowest bits
         elif STACK.element == "e2m1":
-            # One multiplication puts a copy of each nibble at the sign, and another at the exponent.
-            nibbles = (words[HALF] >> j // 2 * 8) & 0x000F000F << j % 2 * 4
-            pair = nibbles * (0x1040 >> j % 2 * 4) & -0x7E3F7E40  # 0x81C081C0
+            # The signs and magnitudes of two nibbles are moved apart at once.
+            signs = words[HALF] * 256 if j < 2 else words[HALF]
+            magnitudes = words[HALF] * 4 if j < 2 else words[HALF] >> 6
+            both = ptx.apply("lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, magnitudes, 0)
+            pair = (both if j % 2 else both * 16) & -0x7E3F7E40  # 0x81C081C0
         else:
             # 0x4300 is 128, whose lowest bit is worth 1; 0x4308 is 136.
             pair = ptx.apply("lop3.b32 $0, $1, $2, $3, 0xEA;", words[HALF] >> 4 * j, 0x000F000F, 0x43004300)
             pair = ptx.apply("sub.rn.bf16x2 $0, $1, $2;", pair, 0x43084308, 0)
-        if STACK.bits == 8 or len(scales) > 0:
-            pair = ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK))
         pairs += (pair,)
+    return pairs
+
+
+@gluon.jit
+def to_bf16(
+    words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
+) -> gl.tuple:
+    """The same pairs, times their group's scale."""
+    pairs = widen(words, HALF, STACK)
+    if STACK.bits == 8 or len(scales) > 0:
+        pairs = [ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK)) for pair in pairs]
     return pairs
 
 

@@ -37,19 +37,6 @@ def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: g
 
 
 @gluon.jit
-def prefetch(address: gl.tensor, size: gl.tensor) -> None:
-    """Start to bring `size` bytes into L2, in the threads where that is more than none."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r",
-        [address, size],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
 def prefetch_line(address: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, is_pure=False, pack=1)
 
@@ -58,8 +45,14 @@ def prefetch_line(address: gl.tensor) -> None:
 def issue_loads() -> None:
     """A loop that never repeats. The assembler delays loads until their use, but not out of their block."""
     text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;
-        again: griddepcontrol.wait; @p bra.uni again; }"""
+        again: pmevent 0; @p bra.uni again; }"""
     gl.inline_asm_elementwise(text, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def exit_where(condition: gl.tensor) -> None:
+    text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p exit; }"
+    gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

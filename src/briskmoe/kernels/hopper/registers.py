@@ -4,6 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 
+@gluon.constexpr_function
+def plain(rank: int) -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(1, 1, 1, list(range(rank))[::-1])
+
+
 @gluon.jit
 def stack_up(parts: gl.tuple) -> gl.tensor:
     """A power of two of [a, b, c] tensors as one [a, b, c, n]."""

@@ -10,8 +10,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from briskmoe.kernels.compiler import load_tile
+from briskmoe.kernels.compiler import load_gathered, load_tile
 from briskmoe.kernels.hopper.decode import scale_words
+from briskmoe.kernels.hopper.registers import plain
 from briskmoe.kernels.operands import Activations, Order, PackedStack
 from briskmoe.kernels.specs import Product
 
@@ -26,11 +27,6 @@ class Ring(NamedTuple):
     token_scales: gl.tuple
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
-
-
-@gluon.constexpr_function
-def plain(rank: int) -> gl.SwizzledSharedLayout:
-    return gl.SwizzledSharedLayout(1, 1, 1, list(range(rank))[::-1])
 
 
 @gluon.constexpr_function
@@ -137,7 +133,7 @@ def _copy_group_scales(
         word = gl.max_contiguous(gl.multiple_of(word // 16 * 2 + word % 2, 2), 2)
     word += block * (16 * STRIP)
     first = (expert * ring_steps(P) + step).to(gl.int64) * (P.stack.rows // 16 * STRIP)
-    async_copy.async_copy_global_to_shared(into, stack.group_scale + first + word, word < P.stack.rows // 16 * STRIP)
+    load_gathered(into, stack.group_scale + first + word, word < P.stack.rows // 16 * STRIP)
 
 
 @gluon.jit
@@ -168,18 +164,18 @@ def produce(
                 row = rows[piece][:, None]
                 inside = (row >= 0) & (column < K) if K % P.tile.depth else row >= 0
                 into = ring.tokens[piece].index(stage)
-                async_copy.async_copy_global_to_shared(into, source.data + (row * K + column), inside)
+                load_gathered(into, source.data + (row * K + column), inside)
             if P.stack.group:
                 _copy_group_scales(ring.group_scales.index(stage), stack, expert, block, step, P)
             if step == ring_steps(P) - 1:
                 if stack.row_scale is not None:
                     row_scales = stack.row_scale + expert * P.stack.rows
                     row_scales += given_row(256 * block + gl.arange(0, 256, FLAT), P)
-                    async_copy.async_copy_global_to_shared(ring.row_scales.index(stage), row_scales)
+                    load_gathered(ring.row_scales.index(stage), row_scales)
                 if source.scales is not None:
                     for piece in gl.static_range(len(rows)):
                         token_scales = source.scales + gl.maximum(scale_rows[piece], 0)
-                        async_copy.async_copy_global_to_shared(ring.token_scales[piece].index(stage), token_scales)
+                        load_gathered(ring.token_scales[piece].index(stage), token_scales)
             async_copy.mbarrier_arrive(filled, increment_count=False)
             stage, phase = advance(stage, phase, P)
     async_copy.commit_group()

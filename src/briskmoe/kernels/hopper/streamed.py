@@ -6,8 +6,9 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from briskmoe.kernels.hopper import ptx
-from briskmoe.kernels.hopper.decode import result_factor, scale_words
+from briskmoe.kernels.hopper.limits import registers_needed
 from briskmoe.kernels.hopper.strips import (
+    as_operand,
     load_activations,
     load_row_terms,
     load_weights,
@@ -16,6 +17,7 @@ from briskmoe.kernels.hopper.strips import (
     place,
     row_of,
     step_count,
+    sum_factor,
     sum_over_columns,
     zeros,
 )
@@ -23,24 +25,8 @@ from briskmoe.kernels.launch import Kernel, launch
 from briskmoe.kernels.nonlinear import activate
 from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
 from briskmoe.kernels.slots import await_inputs, local_expert
-from briskmoe.kernels.specs import Product, StackSpec, Tile
-from briskmoe.kernels.target import Target, interpreting
-
-
-def can_stream_rows(stack: StackSpec, target: Target) -> bool:
-    """Whether a dense matrix can be read in the row-major layout, which PyTorch's product needs."""
-    is_hopper = target.arch == "sm_90" and not interpreting()
-    return is_hopper and stack.bits == 8 and stack.group in (0, 128) and stack.rows % 32 == stack.columns % 32 == 0
-
-
-def registers_needed(stack: StackSpec, tile: Tile, sums_slots: bool) -> int:
-    """Left alone, the assembler takes so many more that few programs fit on a processor."""
-    strips, blocks = tile.rows // 16 * tile.split // tile.warps, -(-tile.tokens // 8)
-    terms = 2 * strips * ((stack.format != "int4_group" and stack.bits < 16) + bool(stack.bias_dtype))
-    step = strips * (2 * stack.bits + scale_words(stack)) + (4 if tile.tokens <= 2 else 16 * blocks)
-    loaded = tile.stages * (step + terms + 3) if sums_slots else tile.stages * step + terms
-    decoding = 6 + 2 * tile.stages if stack.bits == 4 else 0
-    return -(-(loaded + decoding + 6 * strips * blocks + 28) // 8) * 8
+from briskmoe.kernels.specs import Product
+from briskmoe.kernels.target import Target
 
 
 class StreamedProduct:
@@ -114,11 +100,30 @@ def _group_of(routing: Routing, group: gl.tensor, rows: gl.tensor, lane: gl.tens
 
 
 @gluon.jit
-def _prefetch_strips(stack: PackedStack, expert: gl.tensor, strips: gl.tuple, is_mine: gl.tensor, P: gl.constexpr) -> None:
-    WORDS: gl.constexpr = step_count(P) * P.stack.bits * 64
-    count = gl.minimum(P.stack.rows // 16 - strips[0], len(strips))
-    address = stack.codes + (expert * (P.stack.rows // 16) + strips[0]).to(gl.int64) * WORDS
-    ptx.prefetch(address, gl.where(is_mine, count * (4 * WORDS), 0))
+def _round_of(first: gl.tensor, part: gl.tensor, ITEMS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
+    """This warp's item for each stage, as (start, distance, exists). One that does not exist repeats the last.
+
+    All of a round is loaded, then used. Refilling one stage at a time gains nothing, because the assembler
+    waits for all loads at once.
+    """
+    STAGES: gl.constexpr = P.tile.stages
+    ROUND: gl.constexpr = STAGES * P.tile.split
+    items = ()
+    for stage in gl.static_range(STAGES):
+        item = first + stage * P.tile.split + part
+        if (ITEMS - 1) // ROUND * ROUND + (stage + 1) * P.tile.split > ITEMS:
+            items += ((gl.minimum(item, ITEMS - 1), 0, item < ITEMS),)
+        else:
+            items += ((first + part, stage * P.tile.split, True),)
+    return items
+
+
+@gluon.jit
+def _choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
+    chosen = ()
+    for index in gl.static_range(len(these)):
+        chosen += (gl.where(condition, these[index], those[index]),)
+    return chosen
 
 
 @gluon.jit
@@ -127,8 +132,6 @@ def _by_expert(
 ) -> None:
     """A program multiplies some rows of one expert with a few slots that chose it."""
     STAGES: gl.constexpr = P.tile.stages
-    STEPS: gl.constexpr = step_count(P)
-    ROUND: gl.constexpr = STAGES * P.tile.split
     BLOCKS: gl.constexpr = (P.tile.tokens + 7) // 8
     strips, part, lane = place(gl.program_id(0), P)
     if P.role == "up":
@@ -137,35 +140,33 @@ def _by_expert(
         await_inputs(P.dependent)
     expert, slot = _group_of(routing, gl.program_id(1), rows, lane, P)
     if expert >= 0:
-        if P.tile.depth > 128:
-            _prefetch_strips(stack, expert, strips, (part == 0) & (lane == 0), P)
-        source_rows, sums = (), zeros(4 * BLOCKS * len(strips), P)
+        source_rows = ()
         for block in gl.static_range(BLOCKS):
             member = ptx.from_lane(slot, member_of(lane, block, P))
             member = gl.where(member >= 0, member, ptx.from_lane(slot, 0))
             source_rows += (member // P.top_k if P.role == "up" else member,)
         terms = load_row_terms(stack, expert, strips, lane, P)
-        for first in range(0, STEPS, ROUND):
-            steps, weights = (), ()
+        sums = [zeros(4 * BLOCKS, P) for _ in strips]
+        for first in range(0, step_count(P), STAGES * P.tile.split):
+            steps = _round_of(first, part, step_count(P), P)
+            weights, activations = (), ()
             for stage in gl.static_range(STAGES):
-                step = first + stage * P.tile.split + part
-                steps += (gl.minimum(step, STEPS - 1) if STEPS % ROUND else step,)
-                weights += ([load_weights(stack, expert, strip, steps[stage], lane, P) for strip in strips],)
+                weights += ([load_weights(stack, expert, strip, steps[stage][:2], lane, P) for strip in strips],)
             if P.role != "up":
                 await_inputs(P.dependent)
-            activations = ()
             for stage in gl.static_range(STAGES):
-                activations += ([load_activations(source, row, steps[stage], lane, P) for row in source_rows],)
+                activations += ([load_activations(source, row, steps[stage][:2], lane, P) for row in source_rows],)
             ptx.issue_loads()
             for stage in gl.static_range(STAGES):
-                products, added = (), ()
+                operands, added = [as_operand(pairs, source, P) for pairs in activations[stage]], ()
                 for index in gl.static_range(len(strips)):
-                    products += multiply_step(weights[stage][index], activations[stage], lane, P)
-                exists = first + stage * P.tile.split + part < STEPS
-                for index in gl.static_range(len(sums)):
-                    added += (sums[index] + (gl.where(exists, products[index], 0.0) if STEPS % ROUND else products[index]),)
+                    updated = multiply_step(weights[stage][index], operands, sums[index], lane, P)
+                    added += (_choose(steps[stage][2], updated, sums[index]),)
                 sums = added
-        _finish(sum_over_columns(sums, lane, P), terms, routing, out, strips, slot, lane, P)
+        totals = ()
+        for index in gl.static_range(len(strips)):
+            totals += sums[index][::2] if P.tile.tokens == 1 else sums[index]
+        _finish(sum_over_columns(totals, part, lane, P), terms, routing, out, strips, slot, lane, P)
 
 
 @gluon.jit
@@ -176,15 +177,15 @@ def _finish(
     BLOCKS: gl.constexpr = (P.tile.tokens + 7) // 8
     for token in gl.static_range(min(2 * BLOCKS, P.tile.tokens)):
         slot = ptx.from_lane(slots, token // 2 * 8 + lane % 4 * 2 + token % 2)
-        factor = result_factor(P.stack, "a16")
+        factor = sum_factor(P)
         if P.weighted:
             factor *= gl.load(routing.weights + slot, slot >= 0, 0.0)
         for index in gl.static_range(len(strips)):
             halves = ()
             for half in gl.static_range(2):
                 scale, bias = terms[2 * index + half]
-                total = sums[4 * (index * BLOCKS + token // 2) + 2 * half + token % 2]
-                halves += (total * scale * factor + bias.to(gl.float32),)
+                total = sums[(2 * (index * BLOCKS + token // 2) + half) * min(P.tile.tokens, 2) + token % 2]
+                halves += (total * factor * scale + bias.to(gl.float32),)
             if P.stack.gated:
                 halves = (activate(halves[0], halves[1], P),)
             elif P.role == "up":
@@ -196,47 +197,49 @@ def _finish(
 
 @gluon.jit
 def _by_token(source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, P: gl.constexpr) -> None:
-    """A program gives some outputs of one token, summed over all of its experts."""
+    """A program gives some outputs of one token, summed over all of its experts.
+
+    An item is a run of steps of one of them, as deep as the tile.
+    """
     STAGES: gl.constexpr = P.tile.stages
-    STEPS: gl.constexpr = step_count(P)
-    ITEMS: gl.constexpr = P.top_k * STEPS
+    RUN: gl.constexpr = P.tile.depth // 128
+    RUNS: gl.constexpr = step_count(P) // RUN
     gdc_launch_dependents()  # the layer's last kernel: whatever follows waits for it before it reads
     token = gl.program_id(0)
     strips, part, lane = place(gl.program_id(1), P)
-    if P.tile.depth > 128:
-        choice = lane * P.tile.split + part
-        chosen = local_expert(routing, token * P.top_k + choice, P.top_k, P.stack.experts)
-        _prefetch_strips(stack, chosen, strips, (choice < P.top_k) & (chosen >= 0), P)
     sums = zeros(2 * len(strips), P)
-    for first in range(0, ITEMS, STAGES * P.tile.split):
-        items, loaded = (), ()
+    for first in range(0, P.top_k * RUNS, STAGES * P.tile.split):
+        items = _round_of(first, part, P.top_k * RUNS, P)
+        slots = [token * P.top_k + ((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32) for item in items]
+        starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
+        experts = [local_expert(routing, slot, P.top_k, P.stack.experts) for slot in slots]
+        factors = [gl.load(routing.weights + slot) if P.weighted else 1.0 for slot in slots]
+        ptx.issue_loads()
+        weights, terms, activations = (), (), ()
         for stage in gl.static_range(STAGES):
-            item = first + stage * P.tile.split + part
-            slot = token * P.top_k + gl.minimum(item, ITEMS - 1) // STEPS
-            expert = local_expert(routing, slot, P.top_k, P.stack.experts)
-            items += ((slot, gl.minimum(item, ITEMS - 1) % STEPS, expert, item < ITEMS),)
-        for stage in gl.static_range(STAGES):
-            slot, step, expert, _ = items[stage]
-            weights = [load_weights(stack, gl.maximum(expert, 0), strip, step, lane, P) for strip in strips]
-            terms = load_row_terms(stack, gl.maximum(expert, 0), strips, lane, P)
-            loaded += ((weights, terms, gl.load(routing.weights + slot) if P.weighted else 1.0),)
+            expert = gl.maximum(experts[stage], 0)
+            terms += (load_row_terms(stack, expert, strips, lane, P),)
+            for step in gl.static_range(RUN):
+                weights += ([load_weights(stack, expert, strip, (starts[stage], step), lane, P) for strip in strips],)
         gdc_wait()
-        activations = [load_activations(source, one[0], one[1], lane, P) for one in items]
+        for at in gl.static_range(STAGES * RUN):
+            activations += (load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, P),)
         ptx.issue_loads()
         for stage in gl.static_range(STAGES):
-            slot, step, expert, exists = items[stage]
             added = ()
             for index in gl.static_range(len(strips)):
-                products = multiply_step(loaded[stage][0][index], (activations[stage],), lane, P)
+                products = zeros(4, P)
+                for at in gl.static_range(stage * RUN, (stage + 1) * RUN):
+                    operands = (as_operand(activations[at], source, P),)
+                    products = multiply_step(weights[at][index], operands, products, lane, P)
                 for half in gl.static_range(2):
-                    scale, bias = loaded[stage][1][2 * index + half]
-                    result = products[2 * half] * scale * result_factor(P.stack, "a16")
+                    scale, bias = terms[stage][2 * index + half]
+                    result = products[2 * half] * sum_factor(P) * scale
                     if stack.bias is not None:
-                        result += gl.where((step == 0) & (lane % 4 == 0), bias.to(gl.float32), 0.0)
-                    result = gl.where(exists & (expert >= 0), result * loaded[stage][2], 0.0)
-                    added += (sums[2 * index + half] + result,)
-            sums = added
-    sums = sum_over_columns(sums, lane, P)
+                        result += gl.where((starts[stage] == 0) & (lane % 4 == 0), bias.to(gl.float32), 0.0)
+                    added += (sums[2 * index + half] + result * factors[stage],)
+            sums = _choose((experts[stage] >= 0) & items[stage][2], added, sums)
+    sums = sum_over_columns(sums, part, lane, P)
     for index in gl.static_range(len(sums)):
         address = out + token * P.stack.rows + row_of(strips[index // 2], lane, index % 2, P)
         gl.store(address, sums[index], (lane % 4 == 0) & (strips[index // 2] < P.stack.rows // 16))

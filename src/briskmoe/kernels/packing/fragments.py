@@ -38,6 +38,16 @@ def steps_of(spec: StackSpec) -> int:
     return -(-spec.columns // STEP)
 
 
+def scale_words(spec: StackSpec) -> int:
+    """How many words of scales a lane has for one step of one strip."""
+    if not spec.group:
+        return 0
+    if spec.format == "fp8_block":
+        return 2
+    size = {"uint8": 1, "float32": 4}.get(spec.scale_dtype, 2)
+    return 2 * size * (STEP // min(spec.group, STEP)) // 4
+
+
 def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
     codes = _split_nibbles(plain.codes) if spec.bits == 4 else plain.codes
     codes = _into_strips(spec, F.pad(codes, (0, -spec.columns % STEP)))

@@ -1,0 +1,31 @@
+"""What Hopper's kernels can take and what they use up, for rules that must import without Triton."""
+
+from briskmoe.kernels.packing.fragments import STEP, scale_words
+from briskmoe.kernels.specs import StackSpec, Tile
+from briskmoe.kernels.target import Target, interpreting
+
+
+def can_stream_rows(stack: StackSpec, target: Target) -> bool:
+    """Whether a dense matrix can be read in the row-major layout, which PyTorch's product needs."""
+    is_hopper = target.arch == "sm_90" and not interpreting()
+    return is_hopper and stack.bits == 8 and stack.group in (0, STEP) and stack.rows % 32 == stack.columns % 32 == 0
+
+
+def registers_needed(stack: StackSpec, tile: Tile, sums_slots: bool) -> int:
+    """Of a streamed product. Left alone, the assembler takes so many more that few programs fit on a processor."""
+    strips, blocks = tile.rows // 16 * tile.split // tile.warps, -(-tile.tokens // 8)
+    steps = tile.stages * tile.depth // STEP
+    terms = 2 * strips * ((stack.format != "int4_group" and stack.bits < 16) + bool(stack.bias_dtype))
+    scales = 2 * bool(stack.group) if tile.tokens <= 2 else scale_words(stack)
+    step = strips * (2 * stack.bits + scales) + (4 if tile.tokens <= 2 else 16 * blocks)
+    loaded = steps * step + (tile.stages * (terms + 3) if sums_slots else terms)
+    decoding = 6 + steps if stack.bits == 4 else 0
+    needed = -(-(loaded + decoding + 6 * strips * blocks + 28) // 8) * 8
+    return 512 // (512 // needed) & -8 if needed <= 256 else needed  # as many as the same number of warps leaves
+
+
+def ring_stages(stack: StackSpec, precision: str, tokens: int, depth: int, target: Target) -> int:
+    """How many steps of a pipelined product fit in shared memory."""
+    weights = 32 * depth * stack.bits + 512 * scale_words(stack) + 4 * 256
+    activations = tokens * (depth * (1 if precision == "a8" else 2) + 4)
+    return min((target.shared_bytes - 256) // (weights + activations + 16), 10)
