@@ -10,11 +10,11 @@ from support.tuning_helpers import run_helper
 
 FP8_MFMA, SCALED_MFMA = r"v_mfma_f32_\w+_fp8_fp8", r"v_mfma_scale_f32_\w+_f8f6f4"
 FP8_WGMMA = r"wgmma\.mma_async.*e4m3\.e4m3"
-SCALED_FP8 = [f"{format} a8 grouped" for format in ("fp8_tensor", "fp8_channel", "fp8_block")]
+FP8_UNITS = [f"{format} grouped" for format in ("fp8_tensor", "fp8_channel", "fp8_block", "int4_channel")]
 INSTRUCTIONS = {
-    "gfx942": dict.fromkeys([*SCALED_FP8, "dense"], FP8_MFMA),
-    "gfx950": dict.fromkeys(["mxfp8 a8 grouped", "mxfp4 a8 grouped", "mxfp4 a4 grouped"], SCALED_MFMA),
-    "sm_90": dict.fromkeys(SCALED_FP8, FP8_WGMMA),
+    "gfx942": dict.fromkeys([*FP8_UNITS, "fnuz", "dense grouped"], FP8_MFMA),
+    "gfx950": dict.fromkeys(["mxfp8 grouped", "mxfp4 grouped", "a4w4"], SCALED_MFMA),
+    "sm_90": {"prefill": FP8_WGMMA},
 }
 
 

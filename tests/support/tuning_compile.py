@@ -11,37 +11,55 @@ from dataclasses import replace
 import torch
 
 from briskmoe.activation import Activation
-from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH, RoutingRule
+from briskmoe.kernels.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
 from briskmoe.kernels.target import ARCHITECTURES
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.shape import DENSE, FORMATS, FP8, Shape
+from briskmoe.plans.shape import DENSE, FORMATS, Shape
 from briskmoe.prebuilt.binaries import resources_of
 from briskmoe.prebuilt.calls import Inputs, LayerCall, RouterCall, meta_weights, problem_of
 from briskmoe.prebuilt.workers import describe
 
-BUCKETS = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: 8192}
+LAYER = Shape("fp8_channel", 6144, 512, 257, 9, precision="a8")
+GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=Activation("swiglu"), bias_dtype="bfloat16")
+PREFILL = 8192
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*)")
 
 
-def layer_call(shape, path, target, inputs=None):
-    """The rules' first choice on `path`, for a layer whose FP8 is the card's own."""
-    if shape.element in FP8 and target.fp8 == torch.float8_e4m3fnuz:
-        shape = replace(shape, element="e4m3fnuz")
-    problem = replace(problem_of(shape, meta_weights(shape, target.arch), BUCKETS[path]), path=path)
-    return LayerCall(shape, BUCKETS[path], candidates(problem, target)[0], target, inputs or Inputs())
+def launches(shape, path, bucket, target, inputs=None, skipped=None):
+    """Those of the rules' first choice on `path`, without the product whose role is `skipped`."""
+    problem = replace(problem_of(shape, meta_weights(shape, target.arch), bucket), path=path)
+    call = LayerCall(shape, bucket, candidates(problem, target)[0], target, inputs or Inputs())
+    return [launch for launch in call.launches() if not skipped or role_of(launch) != skipped]
 
 
-def calls(target, paths):
+def role_of(launch):
+    constant = launch.kernel.constant
+    return getattr(getattr(constant, "product", constant), "role", None)
+
+
+def cases(target, paths):
+    # The largest tiles are nearest to AMD's limits. On NVIDIA they take many times as long to compile.
+    buckets = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: PREFILL if target.is_amd else 128}
     for format in FORMATS:
-        shape = Shape(format, 6144, 512, 257, 9, precision="a8")
+        shape = replace(LAYER, format=format, element="", scale_dtype="")
         for path in paths:
-            yield f"{format} a8 {path}", layer_call(shape, path, target)
-    yield "mxfp4 a4 grouped", layer_call(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, target)
-    yield "dense", layer_call(Shape("fp8_block", 6144, 2624, kind=DENSE), GROUPED, target)
-    yield "router", RouterCall(RoutingRule(8, "sigmoid", 8, 4), 256, target, bias=torch.float32)
-    gpt_oss = Shape("mxfp4", 2880, 2880, 128, 4, activation=Activation("swiglu"), bias_dtype="bfloat16")
+            # The two products share their main loop, so only one format compiles both.
+            skipped = None if shape == LAYER and paths == PATHS else "up" if path == DIRECT else "down"
+            yield f"{format} {path}", launches(shape, path, buckets[path], target, skipped=skipped)
+    yield "prefill", launches(LAYER, GROUPED, PREFILL, target, skipped="down")
+    yield "router", RouterCall(RoutingRule(8, "sigmoid", 8, 4), 256, target, bias=torch.float32).launches()
+    if paths != PATHS:
+        return
+    for path in (SMALL_BATCH, GROUPED):
+        yield (
+            f"dense {path}",
+            launches(Shape("fp8_block", 6144, 2624, kind=DENSE), path, buckets[path], target),
+        )
     options = Inputs(torch.float16, torch.int64, torch.int32, row_count=True)
-    yield "mxfp4 a16 grouped, with options", layer_call(gpt_oss, GROUPED, target, options)
+    yield "options", launches(GPT_OSS, GROUPED, buckets[GROUPED], target, options, skipped="down")
+    if target.is_amd:
+        yield "a4w4", launches(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, PREFILL, target)
+        yield "fnuz", launches(replace(LAYER, element="e4m3fnuz"), GROUPED, PREFILL, target, skipped="down")
 
 
 def inspect(launch):
@@ -56,8 +74,7 @@ def inspect(launch):
 
 if __name__ == "__main__":
     seen, report = {}, {}
-    for name, call in calls(ARCHITECTURES[sys.argv[1]], sys.argv[2:]):
-        launches = call.launches()
-        seen |= {launch.key: inspect(launch) for launch in launches if launch.key not in seen}
-        report[name] = [seen[launch.key] for launch in launches]
+    for name, needed in cases(ARCHITECTURES[sys.argv[1]], tuple(sys.argv[2:])):
+        seen |= {launch.key: inspect(launch) for launch in needed if launch.key not in seen}
+        report[name] = [seen[launch.key] for launch in needed]
     print(json.dumps(report))

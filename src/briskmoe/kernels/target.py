@@ -19,6 +19,16 @@ class Target:
         return self.arch.startswith("gfx")
 
     @property
+    def lanes(self) -> int:
+        """Threads in a warp, which AMD calls a wave."""
+        return 64 if self.is_amd else 32
+
+    @property
+    def chiplets(self) -> int:
+        """Dies with an L2 cache of their own, to which programs are dealt in turn."""
+        return 8 if self.is_amd else 1
+
+    @property
     def fp8(self) -> torch.dtype | None:
         """The FP8 encoding that its matrix units multiply."""
         if self.arch == "gfx942":

@@ -7,6 +7,8 @@ from briskmoe.plans.problem import DenseProblem, MoeProblem
 from briskmoe.plans.ranking import pairs, slots_per_expert
 
 _TOKEN_TILES = (16, 32, 64, 128)
+_MFMA_RESULTS = 16 * 16  # of AMD's smallest product; a wave with fewer repeats another's work
+_WIDEST_LOAD_BITS = 128  # a step gives every lane at least one such load of weights
 
 
 def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
@@ -56,7 +58,7 @@ def _token_tiles(rows: float) -> list[int]:
 
 
 def _precisions(stack: StackSpec, lowest: str, path: str, target: Target) -> list[str]:
-    """Narrow activations lead only where the matrix units multiply them, and the sort already costs a launch."""
+    """Narrow activations lead only where matrix units multiply them and the sort already costs a launch."""
     narrow = ["a4"] if lowest == "a4" and stack.format == "mxfp4" else []
     if lowest != "a16" and stack.bits < 16 and target.fp8:
         narrow.append("a8")
@@ -72,11 +74,23 @@ def _stages(stack: StackSpec, precision: str, tokens: int, groups: int, target: 
     tiles = []
     for rows, depth in shapes:
         warps = 8 if rows * max(tokens, depth // 2) >= 128 * 128 else 4
-        stage_bytes = 2 * (rows + tokens) * depth
-        stages = min(2 if target.is_amd else 4, target.shared_bytes // stage_bytes - 1)
+        if target.is_amd:
+            warps = min(warps, rows * tokens // _MFMA_RESULTS)
+            if precision == "a8" and rows * tokens * depth >= 128**3:
+                continue  # with two sets of sums, it needs more than a wave's 256 registers
+        if precision != "a8":  # there a step may not outlast a scale of the activations
+            depth = max(depth, _WIDEST_LOAD_BITS * warps * target.lanes // (rows * stack.bits))
+        stages = _steps_in_flight(2 * (rows + tokens) * depth, target)
         if stages < 1:
             continue
         is_starved = 2 * groups * -(-stack.rows // rows) <= target.processors
         splits = [4, 1] if is_starved and stack.columns >= 8 * depth else [1]
         tiles += [Tile(rows, tokens, depth, warps, stages, split) for split in splits]
-    return [Stage(precision, tile) for tile in tiles]
+    return [Stage(precision, tile) for tile in dict.fromkeys(tiles)]
+
+
+def _steps_in_flight(step_bytes: int, target: Target) -> int:
+    fitting = target.shared_bytes // step_bytes
+    if target.arch == "gfx942":  # the next step waits in registers, so one buffer is enough
+        return 2 if fitting else 0
+    return min(2, fitting) if target.is_amd else min(4, fitting - 1)

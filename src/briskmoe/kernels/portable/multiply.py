@@ -84,6 +84,9 @@ def multiply(
     SPAN: tl.constexpr = min(GROUP & -GROUP, DEPTH)
     STEPS: tl.constexpr = (P.stack.columns + DEPTH * P.tile.split - 1) // (DEPTH * P.tile.split)
     INPUT_GROUP: tl.constexpr = P.input_group if P.input_group else P.stack.columns
+    HALVED: tl.constexpr = (
+        UNITS == "fp8" and P.stack.element == "e4m3fn" and source.data.dtype.element_ty.is_fp8e4b8()
+    )
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * STEPS, tl.minimum((part + 1) * STEPS, (P.stack.columns + DEPTH - 1) // DEPTH)):
         first = step * DEPTH
@@ -106,7 +109,9 @@ def multiply(
                 tl.trans(x), x_exponents, "e2m1" if P.precision == "a4" else "e4m3", into,
             )  # fmt: skip
         elif UNITS == "fp8":
-            if P.stack.bits == 8:
+            if HALVED:  # read as e4m3fnuz, a code has half its value, and negative zero is NaN
+                weights = tl.where(codes == 0x80, tl.zeros_like(codes), codes).to(x.dtype, bitcast=True)
+            elif P.stack.bits == 8:
                 weights = codes.to(x.dtype, bitcast=True)
             else:
                 weights = _decode_codes(codes, zero_points, P).to(x.dtype)
@@ -128,4 +133,6 @@ def multiply(
             GROUPS: tl.constexpr = (P.stack.columns + INPUT_GROUP - 1) // INPUT_GROUP
             into = total + into * tl.load(source.scales + source_row * GROUPS + first // INPUT_GROUP)[None, :]
         total = into
+    if HALVED:
+        total *= 2.0
     return total

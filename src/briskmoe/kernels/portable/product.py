@@ -14,7 +14,7 @@ from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
 from briskmoe.kernels.portable.multiply import multiply
 from briskmoe.kernels.portable.units import matrix_units
 from briskmoe.kernels.slots import await_inputs, local_expert
-from briskmoe.kernels.specs import Product
+from briskmoe.kernels.specs import GROUPED, Product
 from briskmoe.kernels.target import Target
 
 _PROGRAMS_PER_PROCESSOR = 12  # a multiple of most numbers that fit at once; each takes several tiles
@@ -24,6 +24,7 @@ _PROGRAMS_PER_PROCESSOR = 12  # a multiple of most numbers that fit at once; eac
 class _Pass:
     product: Product
     units: str
+    chiplets: int
     multiplies: bool
     finishes: bool  # a product whose columns are split is finished by a second launch
 
@@ -53,13 +54,23 @@ def run_product(
 @functools.cache
 def _kernels(product: Product, target: Target) -> list[tuple[Kernel, int]]:
     tile, units = product.tile, matrix_units(product.stack, product.precision, product.tile.depth, target)
-    first = Kernel(_product, _Pass(product, units, True, tile.split == 1), target, tile.warps, tile.stages)
+    # On the other paths, the tiles that have work crowd at the start, and no two share weights.
+    chiplets = target.chiplets if product.path == GROUPED else 1
+    multiplying = _Pass(product, units, chiplets, True, tile.split == 1)
+    first = Kernel(_product, multiplying, target, tile.warps, tile.stages)
     if tile.split == 1:
         return [(first, 1)]
     return [
         (first, tile.split),
-        (Kernel(_product, _Pass(product, units, False, True), target, tile.warps), 1),
+        (Kernel(_product, _Pass(product, units, chiplets, False, True), target, tile.warps), 1),
     ]
+
+
+@triton.jit
+def tile_of_turn(turn: tl.tensor, tiles: tl.tensor, CHIPLETS: tl.constexpr) -> tl.tensor:
+    """Gives each chiplet a run of adjacent tiles, so that those of one expert meet in one L2 cache."""
+    chiplet = turn % CHIPLETS
+    return chiplet * (tiles // CHIPLETS) + tl.minimum(chiplet, tiles % CHIPLETS) + turn // CHIPLETS
 
 
 @triton.jit
@@ -149,7 +160,8 @@ def _product(
         groups = tl.cdiv(rows, TOKENS)
     else:
         groups = tl.load(order.tile_count) if P.path == "grouped" else rows
-    for tile in range(tl.program_id(0), groups * BLOCKS, tl.num_programs(0)):
+    for turn in range(tl.program_id(0), groups * BLOCKS, tl.num_programs(0)):
+        tile = tile_of_turn(turn, groups * BLOCKS, PASS.chiplets)
         expert, row, slot, exists = _group_of(routing, order, tile // BLOCKS, rows, P)
         if expert >= 0:
             column = tile % BLOCKS * ROWS + tl.arange(0, ROWS)

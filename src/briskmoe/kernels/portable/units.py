@@ -12,6 +12,6 @@ def matrix_units(stack: StackSpec, precision: str, depth: int, target: Target) -
         return "bf16"
     if target.arch == "gfx950" and stack.format.startswith("mx") and stack.element != "e4m3fnuz":
         return "mx"
-    native = "e4m3fnuz" if target.fp8 == torch.float8_e4m3fnuz else "e4m3fn"
-    is_exact = stack.element in (native, "e2m1", "int4")
+    # e4m3fnuz holds half of every e4m3fn value, but two of its own codes are NaN to the other's units.
+    is_exact = stack.bits < 16 and (stack.element != "e4m3fnuz" or target.fp8 == torch.float8_e4m3fnuz)
     return "fp8" if precision == "a8" and is_exact and stack.group % depth == 0 else "bf16"
