@@ -6,11 +6,20 @@ import torch
 from briskmoe.kernels.target import target_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
+from briskmoe.plans.problem import BUCKETS
 from briskmoe.prebuilt.calls import problem_of
 from briskmoe.tuning.checking import faults_of
+from briskmoe.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tuning.trial import Trial
 
 FILES = sorted(tables.SHIPPED_FOLDER.glob("*.csv"))
+
+
+@pytest.mark.skipif(not FILES, reason="no tables are shipped")
+def test_the_headline_layers_have_a_row_for_every_bucket():
+    held = {(row.shape.key, row.bucket) for file in FILES for row in tables.read_table(file)}
+    wanted = {(shape.key, bucket) for name in HEADLINE for shape in PRESETS[name] for bucket in BUCKETS}
+    assert wanted - held == set()
 
 
 def test_every_row_is_legal_and_has_a_key_of_its_own():

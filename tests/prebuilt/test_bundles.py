@@ -20,7 +20,7 @@ from briskmoe.plans.table_file import read_table, write_table
 from briskmoe.prebuilt import serving
 from support.tuning_helpers import H200, SMALL, command_line, row, run_helper
 
-SHAPES = "format,hidden,intermediate,experts,top_k\nfp8_channel,256,128,8,2\n"
+SHAPES = "format,hidden,intermediate,experts,top_k\nfp8_channel,256,128,8,8\n"
 ROUTER = "--router", "experts=8,top_k=2"
 
 

@@ -11,6 +11,8 @@ from functools import partial
 from briskmoe.tuning.trial import WrongResult
 from briskmoe.tuning.tuner import Jobs
 
+TOO_MANY_EXPERTS = 1000
+
 
 def cost(plan):
     stages = (("up", plan.up), ("down", plan.down))
@@ -31,6 +33,8 @@ def _compile(faults, seconds, call, key, deadline):
 
 
 def _set_up(shape, largest_bucket, target, device):
+    if shape.experts == TOO_MANY_EXPERTS:
+        raise MemoryError("out of memory")
     os.environ["LAYER_IS_SET_UP"] = "1"
 
 

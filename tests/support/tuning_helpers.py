@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from briskmoe.kernels import packing
 from briskmoe.kernels.target import ARCHITECTURES
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
@@ -41,6 +42,12 @@ def shipped(tmp_path, monkeypatch):
     tables.reset()
     yield folder
     tables.reset()
+
+
+def layouts_of(arch):
+    """In place of `packing.layout_for`, this packs CPU tensors as for a card of `arch`."""
+    layout_for = packing.layout_for
+    return lambda stack, _: layout_for(stack, arch)
 
 
 def command_line(*arguments):

@@ -13,19 +13,22 @@ import torch
 import triton
 
 import briskmoe
-from briskmoe import dispatch, experts, synthetic
-from briskmoe.kernels import compiler
+from briskmoe import dispatch, synthetic
+from briskmoe.kernels import compiler, packing
 from briskmoe.kernels.target import Target
 from briskmoe.plans.choice import choose
-from support.tuning_helpers import SMALL
+from briskmoe.plans.shape import Shape
+from support.tuning_helpers import layouts_of
 
+# With every expert chosen, all long batches have one tile size, so there are few kernels to build.
+LAYER = Shape("fp8_channel", 256, 128, experts=8, top_k=8)
 TOKENS = (1, 2, 3, 8, 15, 16, 17, 33, 100, 256, 300, 1000, 1025, 4096, 4097, 10_000, 40_000)
 
 
 def pretend_gpu():
     card = Target("sm_90", "A card with fewer processors", 78, 227 << 10)
     dispatch.kernels_for = lambda device, problem: (card, problem and choose(problem, card))
-    experts.arch_of = lambda device: card.arch
+    packing.layout_for = layouts_of(card.arch)
     compiler.bind = lambda compiled, constant: lambda grid, arguments: None
     torch.cuda.current_device = lambda: 0
     torch.cuda.device = lambda device: contextlib.nullcontext()
@@ -35,14 +38,14 @@ def serve(warm):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         pretend_gpu()
-    layer = synthetic.random_weights(SMALL, device)
-    on_cpu = briskmoe.Experts.from_quantized(**layer.state_dict(), format=SMALL.format, device="cpu")
+    layer = synthetic.random_weights(LAYER, device)
+    on_cpu = briskmoe.Experts.from_quantized(**layer.state_dict(), format=LAYER.format, device="cpu")
     if warm:
-        briskmoe.warm_up(layer, SMALL.top_k, ids_dtype=torch.int32)
+        briskmoe.warm_up(layer, LAYER.top_k, ids_dtype=torch.int32)
     compiled, errors = [], []
     triton.knobs.compilation.listener = lambda src, **details: compiled.append(src.name)
     for tokens in TOKENS:
-        x, weights, ids = synthetic.random_batch(SMALL, tokens + 1, device)
+        x, weights, ids = synthetic.random_batch(LAYER, tokens + 1, device)
         batch = x[1:], weights[1:], ids[1:]  # the routing tensors start off a 16-byte boundary
         result = briskmoe.fused_moe(batch[0], layer, *batch[1:])
         if device == "cuda":

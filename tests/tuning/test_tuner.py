@@ -12,7 +12,7 @@ from briskmoe.plans.candidates import candidates
 from briskmoe.plans.table_file import Row, read_table, write_table
 from briskmoe.tuning import search
 from briskmoe.tuning.tuner import Limits, Rejected, Timed, Tuner, Untuned
-from support.tuning_fakes import cost, fake_jobs
+from support.tuning_fakes import TOO_MANY_EXPERTS, cost, fake_jobs
 from support.tuning_helpers import SMALL, problem
 
 CARD = replace(ARCHITECTURES["sm_89"], card="=A card")
@@ -74,6 +74,12 @@ def test_a_shape_without_kernels_is_named_and_the_rest_are_tuned():
     (untuned,) = of_kind(Untuned, found)
     assert "hidden: got size 100" in untuned.reason
     assert [row.shape for row in of_kind(Row, found)] == [SHAPE]
+
+
+def test_a_layer_that_does_not_fit_is_named_and_no_plan_is_blamed():
+    found = events({replace(SHAPE, experts=TOO_MANY_EXPERTS): {4, 8}, SHAPE: {4}}, Limits(2, candidates=2))
+    assert ["out of memory" in event.reason for event in of_kind(Untuned, found)] == [True, True]
+    assert [row.shape for row in of_kind(Row, found)] == [SHAPE] and not of_kind(Rejected, found)
 
 
 def test_precisions_of_one_layer_share_their_times():

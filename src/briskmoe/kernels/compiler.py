@@ -63,6 +63,14 @@ def build(source: ASTSource, arch: str, options: dict[str, Any]) -> CompiledKern
     return triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options | {"enable_fp_fusion": True})
 
 
+def build_launcher(compiled: CompiledKernel) -> None:
+    """Triton 3.6 runs a C compiler for each list of argument types. This caches the result for `bind`."""
+    from triton.backends.nvidia import driver
+
+    if compiled.metadata.target.backend == "cuda" and hasattr(driver, "make_launcher"):
+        driver.CudaLauncher(compiled.src, compiled.metadata)
+
+
 def bind(compiled: CompiledKernel, constant: object) -> Callable[[tuple[int, int], tuple[Any, ...]], None]:
     """Load `compiled` on the current GPU. The result launches it on the current stream."""
     run = compiled.run

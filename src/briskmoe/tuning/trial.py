@@ -21,6 +21,7 @@ ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 row
 WORST_ROW_FACTOR = 3  # the worst of thousands of rows lies further out than their mean
 ROUNDS = 5
 _COLD_BYTES = 512 << 20
+_ROUND_BYTES = 4 << 30  # about a millisecond, beside which launching the graph does not count
 
 
 class WrongResult(Exception):
@@ -32,13 +33,14 @@ class Trial:
 
     def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
         torch.manual_seed(0)
-        self.target, self.device = target, device
+        self.shape, self.target, self.device = shape, target, device
         tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
         matrices = random_matrices(shape, device)
         x, routing_weights, ids = random_batch(shape, tokens, device)
         self.exact = _exact(shape, matrices, x, routing_weights, ids)
         self.norms = self.exact.norm(dim=1)
         self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
+        self.expert_bytes = sum(each.stack.codes.nbytes for each in matrices) // shape.experts
         self.copies = _cold_copies(pack_weights(shape, matrices, target.arch))
 
     def time(self, bucket: int, plan: Plan) -> float:
@@ -51,7 +53,8 @@ class Trial:
         if not out[ragged : bucket + 1].isnan().all():
             raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
 
-        calls = min(calls_per_round(bucket), len(out) // bucket)
+        weight_bytes = self.expert_bytes * min(self.shape.experts, bucket * self.shape.top_k)
+        calls = min(calls_per_round(bucket), len(out) // bucket, max(_ROUND_BYTES // weight_bytes, 2))
         out[: calls * bucket].fill_(math.nan)
         batches = [(plan, call, self._slice(call * bucket, bucket)) for call in range(calls)]
         timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)

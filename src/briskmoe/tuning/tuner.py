@@ -1,6 +1,8 @@
 """Compiles candidates on every core while one worker times those that are ready."""
 
+import contextlib
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -29,7 +31,7 @@ class Limits:
     compilers: int
     candidates: int = 16  # timed for each shape and bucket
     seconds: float = math.inf  # for the whole run
-    trial_seconds: float = 20  # after which a kernel is taken to hang
+    trial_seconds: float = 10  # after which a kernel is taken to hang
 
 
 class Rejected(NamedTuple):
@@ -69,9 +71,13 @@ class _Contest:
 
 def compile_before(call: LayerCall, key: str, deadline: float) -> bool:
     """Leaves the kernel in Triton's cache, where the timing worker finds it. False if it is too late."""
+    from briskmoe.kernels.compiler import build_launcher
+
     if time.monotonic() > deadline:
         return False
-    launch_named(call, key).compile()
+    compiled = launch_named(call, key).compile()
+    with contextlib.suppress(Exception):  # the timing worker then tries for itself, and says what is wrong
+        build_launcher(compiled)
     return True
 
 
@@ -102,7 +108,7 @@ class Tuner:
 
     def tune(self, work: Mapping[Shape, set[int]]) -> Generator[Event, None, None]:
         """Yields a Row or an Untuned for each shape and bucket, as soon as it is settled."""
-        start = time.monotonic()
+        end = time.monotonic() + self._limits.seconds
         layers: dict[Shape, list[_Contest]] = defaultdict(list)
         for shape, buckets in work.items():
             for bucket in sorted(buckets):
@@ -111,14 +117,18 @@ class Tuner:
                 except ValueError as error:
                     yield Untuned(shape, bucket, str(error))
         layers = {layer: contests for layer, contests in layers.items() if contests}
-        # A layer is timed while the next one compiles, so there is one turn more than there are layers.
-        turn = self._limits.seconds / (len(layers) + 1)
+        if not layers:
+            return
         try:
             with Pool(self._limits.compilers, COMPILE_SECONDS) as self._pool:
+                # Starting the first worker takes seconds, which must not all come out of the first turn.
+                self._pool.submit(os.getpid).result()
+                start = time.monotonic()
+                # A layer is timed while the next one compiles, so there is one turn more than layers.
+                turn = max(end - start, 0) / (len(layers) + 1)
                 for index, contests in enumerate(layers.values()):
                     self._submit(contests, index, start + turn * (index + 1))
-                if layers:
-                    self._open_device()
+                self._open_device()
                 for index, contests in enumerate(layers.values()):
                     yield from self._tune_layer(contests, start + turn * (index + 2), turn)
         finally:
@@ -166,6 +176,13 @@ class Tuner:
 
     def _tune_layer(self, contests: list[_Contest], deadline: float, turn: float) -> Iterator[Event]:
         self._largest, self._deadline = max(contest.bucket for contest in contests), deadline
+        try:
+            self._set_up(layer_of(contests[0].shape))
+        except WorkerError as error:  # as when the layer does not fit; no plan is to blame
+            self._discard_worker()
+            for contest in contests:
+                yield Untuned(contest.shape, contest.bucket, f"the layer cannot be set up: {error}")
+            return
         if deadline < math.inf:  # waiting here keeps the compiler's delays out of the buckets' shares
             kernels = [
                 kernel
@@ -248,14 +265,21 @@ class Tuner:
         except WorkerError as error:
             raise WorkerError(f"does not compile: {error}") from None
         try:
-            if self._prepared != layer:
-                where = layer, self._largest, self._target, self._device
-                self._worker.call(self._jobs.set_up, *where, timeout=SET_UP_SECONDS)
-                self._prepared = layer
+            self._set_up(layer)
             return self._worker.call(self._jobs.time, bucket, plan, timeout=self._limits.trial_seconds)
         except WorkerError as error:
             if isinstance(error, WorkerLost) or not str(error).startswith(trial.HARMLESS_ERRORS):
-                self._worker.stop()  # after a fault, every later call in that process would fail
-                self._prepared = None
+                self._discard_worker()
                 crashed.append(plan)
             raise
+
+    def _set_up(self, layer: Shape) -> None:
+        if self._prepared != layer:
+            where = layer, self._largest, self._target, self._device
+            self._worker.call(self._jobs.set_up, *where, timeout=SET_UP_SECONDS)
+            self._prepared = layer
+
+    def _discard_worker(self) -> None:
+        """After a fault, every later call in that process would fail."""
+        self._worker.stop()
+        self._prepared = None

@@ -1,0 +1,31 @@
+"""Shapes stand in for real layers, so both must lead to the same kernels."""
+
+import pytest
+
+from briskmoe import synthetic
+from briskmoe.kernels import packing
+from briskmoe.plans.shape import DENSE, FORMATS, Shape
+from briskmoe.prebuilt.calls import meta_weights, on_meta
+from support.tuning_helpers import layouts_of
+
+SHAPES = [
+    *(Shape(format, 256, 128, 2, 2) for format in FORMATS),
+    Shape("int4_group", 256, 128, 2, 2, zero_points=True, bias_dtype="bfloat16"),
+    Shape("fp8_tensor", 256, 128, 2, 2, static_scales=True),
+    *(Shape(format, 256, 128, kind=DENSE) for format in ("fp8_channel", "fp8_block")),
+]
+
+
+def traits(value):
+    if isinstance(value, tuple):
+        return [traits(part) for part in value]
+    return (value.dtype, value.shape) if hasattr(value, "is_meta") else value
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_shape_is_packed_as_the_public_constructors_pack_it(shape, arch, monkeypatch):
+    monkeypatch.setattr(packing, "layout_for", layouts_of(arch))
+    real = synthetic.random_weights(shape, "cpu")
+    held = (real._spec, real._packed) if shape.kind == DENSE else real._layer
+    assert traits(on_meta(held)) == traits(meta_weights(shape, arch))
