@@ -42,6 +42,15 @@ def test_a_list_without_tokens_asks_for_every_bucket(tmp_path):
     assert shapes.buckets == {PRESETS["glm5-mxfp4"][0]: set(BUCKETS)}
 
 
+def test_remarks_are_no_shapes_but_a_spreadsheets_error_is_a_bad_cell(tmp_path):
+    path = tmp_path / "dense.csv"
+    path.write_text("```csv\ngfx,M,N,K\n# a comment\ngfx950,1,256,128\nTotal,1,512,256\n```\n")
+    assert [shape.intermediate for shape in read_shape_list(path).buckets] == [256]
+    path.write_text("M,N,K\n1,256,128\n#DIV/0!,256,128\n")
+    with pytest.raises(ValueError, match=r"line 3, column 1 \(M\)"):
+        read_shape_list(path)
+
+
 def test_aiters_cells_keep_their_meaning(tmp_path):
     details = {"activation": Activation("gelu"), "weight_on_input": True, "dtype": "float16"}
     assert listed(tmp_path, AITER).buckets == {

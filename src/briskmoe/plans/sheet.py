@@ -45,7 +45,7 @@ class Record:
 
     def error(self, column: str, expected: str) -> ValueError:
         if not self.has(column):
-            return ValueError(f"{self.place}: there is no column {column!r}; expected one with {expected}")
+            return ValueError(f"{self.place}: there is no column {column!r}; expected it to hold {expected}")
         position, name = self.header[normal_name(column)]
         got = self.text(column)[:80]
         return ValueError(f"{self.place}, column {position + 1} ({name}): got {got!r}, expected {expected}")
@@ -119,7 +119,7 @@ def read_records(path: Path, is_header: Callable[[set[str]], bool], expected: st
         records: list[Record] = []
         for cells in map(_stripped, reader):
             line = start + reader.line_num
-            if not any(cells) or cells[0].startswith("#") or cells == names:
+            if not any(cells) or _is_remark(cells[0]) or cells == names:
                 continue
             if any(cells[len(names) :]):
                 raise ValueError(f"{path}, line {line}: got {len(cells)} cells, expected {len(names)}")
@@ -129,6 +129,13 @@ def read_records(path: Path, is_header: Callable[[set[str]], bool], expected: st
     except csv.Error as error:
         raise ValueError(f"{path}, line {start + max(reader.line_num, 1)}: {error}") from None
     return records
+
+
+def _is_remark(first_cell: str) -> bool:
+    """A comment, a code fence or a row of totals. A spreadsheet's #REF! or #N/A is a bad cell instead."""
+    if re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", first_cell):
+        return False
+    return first_cell.startswith(("#", "```")) or normal_name(first_cell) in ("total", "totals", "sum")
 
 
 def _stripped(cells: list[str]) -> list[str]:

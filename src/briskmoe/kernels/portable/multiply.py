@@ -85,7 +85,7 @@ def multiply(
     STEPS: tl.constexpr = (P.stack.columns + DEPTH * P.tile.split - 1) // (DEPTH * P.tile.split)
     INPUT_GROUP: tl.constexpr = P.input_group if P.input_group else P.stack.columns
     HALVED: tl.constexpr = (
-        UNITS == "fp8" and P.stack.element == "e4m3fn" and source.data.dtype.element_ty.is_fp8e4b8()
+        UNITS == "fp8" and P.stack.element == "e4m3fn" and source.data.dtype.element_ty.is_fp8e4b8()  # type: ignore[attr-defined]
     )
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * STEPS, tl.minimum((part + 1) * STEPS, (P.stack.columns + DEPTH - 1) // DEPTH)):

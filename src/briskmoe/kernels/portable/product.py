@@ -126,11 +126,11 @@ def _store_hidden(
     else:
         if P.output_precision == "a8":
             if fixed_scale is None:
-                scale = fp8_scale(tl.max(tl.abs(hidden), 1), out.data.dtype.element_ty)
+                scale = fp8_scale(tl.max(tl.abs(hidden), 1), out.data.dtype.element_ty)  # type: ignore[attr-defined]
             else:
                 scale = tl.zeros([hidden.shape[0]], tl.float32) + tl.load(fixed_scale)
             tl.store(out.scales + row * ((P.stack.outputs + WIDTH - 1) // WIDTH) + block, scale, exists)
-            hidden = encode_fp8(hidden, scale, out.data.dtype.element_ty)
+            hidden = encode_fp8(hidden, scale, out.data.dtype.element_ty)  # type: ignore[attr-defined]
         inside = exists[:, None] & (column < P.stack.outputs)
         tl.store(out.data + row[:, None] * P.stack.outputs + column, hidden, inside)
 
