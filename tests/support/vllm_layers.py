@@ -76,6 +76,8 @@ def load_layer(folder, *sizes, **options):
     return layer
 
 
+# vLLM would import itself again in a new process, only to inspect the model's class.
+@mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
 def model_config(folder):
     return ModelConfig(
         str(folder), skip_tokenizer_init=True, dtype="bfloat16", max_model_len=64, enforce_eager=True
