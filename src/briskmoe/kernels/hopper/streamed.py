@@ -158,9 +158,9 @@ def _by_expert(
                 activations += ([load_activations(source, row, steps[stage][:2], lane, P) for row in source_rows],)
             ptx.issue_loads()
             for stage in gl.static_range(STAGES):
-                operands, added = [as_operand(pairs, source, P) for pairs in activations[stage]], ()
+                operands, added = [as_operand(pairs, source, lane, P) for pairs in activations[stage]], ()
                 for index in gl.static_range(len(strips)):
-                    updated = multiply_step(weights[stage][index], operands, sums[index], lane, P)
+                    updated = multiply_step(weights[stage][index], operands, sums[index], P)
                     added += (_choose(steps[stage][2], updated, sums[index]),)
                 sums = added
         totals = ()
@@ -230,8 +230,8 @@ def _by_token(source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.t
             for index in gl.static_range(len(strips)):
                 products = zeros(4, P)
                 for at in gl.static_range(stage * RUN, (stage + 1) * RUN):
-                    operands = (as_operand(activations[at], source, P),)
-                    products = multiply_step(weights[at][index], operands, products, lane, P)
+                    operands = (as_operand(activations[at], source, lane, P),)
+                    products = multiply_step(weights[at][index], operands, products, P)
                 for half in gl.static_range(2):
                     scale, bias = terms[stage][2 * index + half]
                     result = products[2 * half] * sum_factor(P) * scale

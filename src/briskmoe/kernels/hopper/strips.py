@@ -175,16 +175,20 @@ def load_activations(source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl
 
 
 @gluon.jit
-def as_operand(pairs: gl.tuple, source: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def as_operand(pairs: gl.tuple, source: gl.tensor, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """Four bf16 pairs for each group. A narrow tile's lane gives zeros for the groups that are not its own."""
     if source.dtype.element_ty == gl.float16:
         pairs = [ptx.fp16_pair_to_bf16(pair) for pair in pairs]
-    if is_narrow(P) and activation_boost(P.stack) > 0:
-        pairs = [ptx.multiply_pairs(pair, (127 + activation_boost(P.stack)) * 0x00800080) for pair in pairs]
+    if is_narrow(P):
+        own, pairs = pairs, ()
+        for group in gl.static_range(4):
+            factor = gl.where(lane // 8 == group, (127 + activation_boost(P.stack)) * 0x00800080, 0)
+            pairs += [ptx.multiply_pairs(pair, factor) for pair in own]
     return pairs
 
 
 @gluon.jit
-def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, P: gl.constexpr) -> gl.tuple:
     """Add one strip's products to its sums. Each eight tokens have four: two halves × the lane's two tokens.
 
     In a narrow tile, lane q sums the columns of group q.
@@ -195,17 +199,15 @@ def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, lane
     products = zeros(len(sums), P) if _scales_sums(P) else sums
     for group in gl.static_range(4):
         codes = words[group * WIDTH : group * WIDTH + WIDTH]
-        updated = ()
         if is_narrow(P):
-            own = _multiply_group(widen(codes, 0, STACK), widen(codes, 1, STACK), activations[0], zeros(4, P))
-            for index in gl.static_range(4):
-                updated += (gl.where(lane % 4 >= group, own[index], products[index]) if group > 0 else own[index],)
+            upper, lower = widen(codes, 0, STACK), widen(codes, 1, STACK)
         else:
             upper = to_bf16(codes, () if _scales_sums(P) else scales, group, 0, STACK)
             lower = to_bf16(codes, () if _scales_sums(P) else scales, group, 1, STACK)
-            for block in gl.static_range(len(activations)):
-                x = activations[block][4 * group : 4 * group + 4]
-                updated += _multiply_group(upper, lower, x, products[4 * block : 4 * block + 4])
+        updated = ()
+        for block in gl.static_range(len(activations)):
+            x = activations[block][4 * group : 4 * group + 4]
+            updated += _multiply_group(upper, lower, x, products[4 * block : 4 * block + 4])
         products = updated
     if _scales_sums(P):
         added = ()
