@@ -58,9 +58,10 @@ def describe(function: triton.JITFunction, arguments: tuple[Any, ...], constant:
 
 
 def build(source: ASTSource, arch: str, options: dict[str, Any]) -> CompiledKernel:
+    options = options | {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
     if arch.startswith("gfx"):
         return triton.compile(source, GPUTarget("hip", arch, 64), options)
-    return triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options | {"enable_fp_fusion": True})
+    return triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options)
 
 
 def build_launcher(compiled: CompiledKernel) -> None:

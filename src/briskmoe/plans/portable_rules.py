@@ -78,7 +78,10 @@ def _stages(stack: StackSpec, precision: str, tokens: int, groups: int, target: 
             warps = min(warps, rows * tokens // _MFMA_RESULTS)
             if precision == "a8" and rows * tokens * depth >= 128**3:
                 continue  # with two sets of sums, it needs more than a wave's 256 registers
-        if precision != "a8":  # there a step may not outlast a scale of the activations
+            if precision == "a8" and stack.group and matrix_units(stack, precision, depth, target) == "fp8":
+                warps = min(warps, 4)  # alone on its SIMD, a wave has the registers for group scales
+        # An FP8 step may not outlast its input's scale, and the widest tiles are short of registers.
+        if precision != "a8" and tokens < _TOKEN_TILES[-1]:
             depth = max(depth, _WIDEST_LOAD_BITS * warps * target.lanes // (rows * stack.bits))
         stages = _steps_in_flight(2 * (rows + tokens) * depth, target)
         if stages < 1:

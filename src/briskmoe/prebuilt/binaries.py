@@ -42,10 +42,11 @@ def build_binary(call: Call, key: str) -> Binary:
 def resources_of(compiled: CompiledKernel) -> Resources:
     if "hsaco" in compiled.asm:
         listing = compiled.asm["amdgcn"]
+        # vgpr_spill_count would also count moves to accumulator registers, which touch no memory.
         registers, spilled = (
-            _number(rf"\.{name}:\s+", listing) for name in ("vgpr_count", "vgpr_spill_count")
+            _number(rf"\.{name}:\s+", listing) for name in ("vgpr_count", "private_segment_fixed_size")
         )
-        return Resources(registers, 4 * spilled, compiled.metadata.shared)
+        return Resources(registers, spilled, compiled.metadata.shared)
     from triton import knobs
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:

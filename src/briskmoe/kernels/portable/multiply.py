@@ -74,6 +74,7 @@ def multiply(
     scale_row: tl.tensor,
     part: tl.tensor,
     UNITS: tl.constexpr,
+    FULL_SUMS: tl.constexpr,
     P: tl.constexpr,
 ) -> tl.tensor:
     """[weight rows, tokens] over one part of the columns, without the row scale. All rows must exist."""
@@ -87,6 +88,10 @@ def multiply(
     HALVED: tl.constexpr = (
         UNITS == "fp8" and P.stack.element == "e4m3fn" and source.data.dtype.element_ty.is_fp8e4b8()  # type: ignore[attr-defined]
     )
+    # FP8 steps are summed apart if their scales differ, or if the units' sums are short, as Hopper's are.
+    STEPWISE: tl.constexpr = P.precision == "a8" and (
+        P.input_group > 0 or (UNITS == "fp8" and GROUP > 0) or not FULL_SUMS
+    )
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * STEPS, tl.minimum((part + 1) * STEPS, (P.stack.columns + DEPTH - 1) // DEPTH)):
         first = step * DEPTH
@@ -99,7 +104,7 @@ def multiply(
         zero_points = (
             _load_groups(stack.zero_point, scale_row, first, SPAN, P) if P.stack.zero_points else None
         )
-        into = tl.zeros_like(total) if P.precision == "a8" else total
+        into = tl.zeros_like(total) if STEPWISE else total
 
         if UNITS == "mx":
             if P.precision == "a8":
@@ -128,11 +133,12 @@ def multiply(
                 x = x.to(tl.float16)
             into = tl.dot(weights.to(tl.bfloat16), tl.trans(x.to(tl.bfloat16)), into)
 
-        if P.precision == "a8":
-            # Added up here in float32, because Hopper's FP8 accumulator is short.
+        if STEPWISE:
             GROUPS: tl.constexpr = (P.stack.columns + INPUT_GROUP - 1) // INPUT_GROUP
             into = total + into * tl.load(source.scales + source_row * GROUPS + first // INPUT_GROUP)[None, :]
         total = into
+    if P.precision == "a8" and not STEPWISE:
+        total *= tl.load(source.scales + source_row)[None, :]
     if HALVED:
         total *= 2.0
     return total

@@ -24,6 +24,7 @@ _PROGRAMS_PER_PROCESSOR = 12  # a multiple of most numbers that fit at once; eac
 class _Pass:
     product: Product
     units: str
+    full_sums: bool  # the matrix units add in float32, whatever they multiply
     chiplets: int
     multiplies: bool
     finishes: bool  # a product whose columns are split is finished by a second launch
@@ -56,13 +57,16 @@ def _kernels(product: Product, target: Target) -> list[tuple[Kernel, int]]:
     tile, units = product.tile, matrix_units(product.stack, product.precision, product.tile.depth, target)
     # On the other paths, the tiles that have work crowd at the start, and no two share weights.
     chiplets = target.chiplets if product.path == GROUPED else 1
-    multiplying = _Pass(product, units, chiplets, True, tile.split == 1)
+    multiplying = _Pass(product, units, target.is_amd, chiplets, True, tile.split == 1)
     first = Kernel(_product, multiplying, target, tile.warps, tile.stages)
     if tile.split == 1:
         return [(first, 1)]
     return [
         (first, tile.split),
-        (Kernel(_product, _Pass(product, units, chiplets, False, True), target, tile.warps), 1),
+        (
+            Kernel(_product, _Pass(product, units, target.is_amd, chiplets, False, True), target, tile.warps),
+            1,
+        ),
     ]
 
 
@@ -152,6 +156,7 @@ def _product(
     TOKENS: tl.constexpr = P.tile.tokens
     SPLIT: tl.constexpr = P.tile.split
     UNITS: tl.constexpr = PASS.units
+    FULL_SUMS: tl.constexpr = PASS.full_sums
     N: tl.constexpr = P.stack.rows
     HALVES: tl.constexpr = 2 if P.stack.gated else 1
     BLOCKS: tl.constexpr = (N + ROWS - 1) // ROWS
@@ -175,7 +180,9 @@ def _product(
                 scale_row = half * scale_rows + output // P.stack.group_rows
                 code_row = expert.to(tl.int64) * N + packed_row
                 z = tl.trans(
-                    multiply(source, source_row, stack, code_row, scale_row, tl.program_id(1), UNITS, P)
+                    multiply(
+                        source, source_row, stack, code_row, scale_row, tl.program_id(1), UNITS, FULL_SUMS, P
+                    )
                 )
             else:
                 z = tl.zeros([TOKENS, ROWS], tl.float32)
