@@ -42,7 +42,9 @@ def _scaled_mm(source: Activations, packed: PackedStack, out: torch.Tensor) -> N
     operands = (source.data, packed.codes[0].view(source.data.dtype).T, scales, packed.row_scale)
     bias = None if packed.bias is None else packed.bias[0]
     # Row-wise scales allow only bf16 for the result and the bias, and nothing unaligned.
-    if out.dtype == torch.bfloat16 and (bias is None or (bias.dtype == out.dtype and bias.data_ptr() % 16 == 0)):
+    if out.dtype == torch.bfloat16 and (
+        bias is None or (bias.dtype == out.dtype and bias.data_ptr() % 16 == 0)
+    ):
         torch._scaled_mm(*operands, bias, out_dtype=out.dtype, out=out)
     else:
         product = torch._scaled_mm(*operands, out_dtype=torch.bfloat16)

@@ -122,6 +122,7 @@ class _Schedule:
         )
         hidden_scale = layer.intermediate_scale if self.hidden_precision == "a8" else None
         self.up(x, layer.up, routing, order, hidden, hidden_scale)
+        del x  # its memory can hold the results
         if self.hidden_precision != self.down_precision:
             hidden = prepare(hidden, "a8", target, fixed_scale=layer.intermediate_scale, for_fragments=True)
         if self.sums_slots:

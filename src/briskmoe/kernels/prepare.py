@@ -125,7 +125,7 @@ def _convert(
         await_inputs(C.dependent)
     row = (tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT)).to(tl.int64)
     is_row = row < rows
-    TYPE: tl.constexpr = out.data.dtype.element_ty
+    TYPE: tl.constexpr = out.data.dtype.element_ty  # type: ignore[attr-defined]
     if C.precision == "a8":
         scale = tl.zeros([HEIGHT], tl.float32)
         if C.keeps_scale:
@@ -147,9 +147,7 @@ def _convert(
             if C.for_fragments:
                 values = _in_mma_order(values, C)
             column = first + tl.arange(0, WIDTH)[None, :]
-            tl.store(
-                out.data + row[:, None] * COLUMNS + column, values, is_row[:, None] & (column < COLUMNS)
-            )
+            tl.store(out.data + row[:, None] * COLUMNS + column, values, is_row[:, None] & (column < COLUMNS))
     if C.beside_sort:
         # The next kernel waits for this one only, and needs the sort too.
         if tl.program_id(0) == tl.num_programs(0) - 1:

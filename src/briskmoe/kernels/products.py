@@ -23,6 +23,8 @@ ProductRunner = Callable[
 def runner_for(product: Product, target: Target) -> ProductRunner:
     if product.stack.layout == FRAGMENTS and product.path == GROUPED:
         return PipelinedProduct(product, target)
-    if product.stack.layout == FRAGMENTS or (product.role, product.path) == ("dense", SMALL_BATCH) and can_stream_rows(product.stack, target):
+    if product.stack.layout == FRAGMENTS or (
+        (product.role, product.path) == ("dense", SMALL_BATCH) and can_stream_rows(product.stack, target)
+    ):
         return StreamedProduct(product, target)
     return functools.partial(run_product, product, target)

@@ -11,6 +11,7 @@ from briskmoe.kernels.packing import fragments
 from briskmoe.kernels.specs import StackSpec
 
 _LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
+_INT4_SHORTFALL = gl.constexpr(40)  # after the multiply-add that removes the codes' offset
 scale_words = gluon.constexpr_function(fragments.scale_words)
 
 
@@ -20,13 +21,15 @@ def result_factor(stack: StackSpec, precision: str) -> float:
     encoding = 0.5 if stack.element == "e4m3fnuz" else 1.0
     if stack.format == "mxfp4":
         return 2.0**-6 if precision == "a8" else 0.5
+    if stack.element == "int4" and precision == "a16":
+        return 2.0**_INT4_SHORTFALL.value
     return encoding * (2.0**-7 if stack.format == "mxfp8" else 1.0)
 
 
 @gluon.constexpr_function
 def _shortfall(stack: StackSpec) -> int:
-    """A float's bits become the lowest of a bf16, which is then too small by this power of two."""
-    return 120 if stack.bits == 8 else 126 if stack.element == "e2m1" else 0
+    """A code's bits become the lowest of a bf16, which is then too small by this power of two."""
+    return {"bf16": 0, "fp16": 0, "e2m1": 126, "int4": _INT4_SHORTFALL.value}.get(stack.element, 120)
 
 
 @gluon.constexpr_function
@@ -38,7 +41,8 @@ def activation_boost(stack: StackSpec) -> int:
 @gluon.constexpr_function
 def boosted_factor(stack: StackSpec) -> float:
     """Brings those products, times their `late_scale`, to the size of products with `to_bf16`."""
-    return 2.0 ** (-activation_boost(stack) if stack.format[:2] == "mx" else activation_boost(stack))
+    is_made_up = stack.format[:2] == "mx" or stack.element == "int4"  # by the scales, or by `result_factor`
+    return 2.0 ** ((0 if is_made_up else _shortfall(stack)) - activation_boost(stack))
 
 
 @gluon.jit
@@ -71,6 +75,17 @@ def _multiplier(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK
 
 
 @gluon.jit
+def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scale: gl.tensor) -> gl.tensor:
+    """(code − 8) × scale, rounded once. As a subnormal bf16, a nibble in the lowest byte needs no shift."""
+    codes = (word >> PAIR // 2 * 8) & 0x000F000F << PAIR % 2 * 4
+    slope = ptx.multiply_pairs(scale, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
+    offset = ptx.multiply_pairs(
+        scale, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000
+    )  # 0x80008000: minus
+    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", codes, slope, offset)
+
+
+@gluon.jit
 def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
     """Four bf16 pairs, not yet scaled: the lane's eight codes in one half of the 32 columns of `words`."""
     pairs = ()
@@ -92,9 +107,7 @@ def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
             both = ptx.apply("lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, magnitudes, 0)
             pair = (both if j % 2 else both * 16) & -0x7E3F7E40  # 0x81C081C0
         else:
-            # 0x4300 is 128, whose lowest bit is worth 1; 0x4308 is 136.
-            pair = ptx.apply("lop3.b32 $0, $1, $2, $3, 0xEA;", words[HALF] >> 4 * j, 0x000F000F, 0x43004300)
-            pair = ptx.apply("sub.rn.bf16x2 $0, $1, $2;", pair, 0x43084308, 0)
+            pair = _scale_int4(words[HALF], j, 0x3F803F80)
         pairs += (pair,)
     return pairs
 
@@ -105,20 +118,29 @@ def to_bf16(
 ) -> gl.tuple:
     """The same pairs, times their group's scale."""
     pairs = widen(words, HALF, STACK)
-    if STACK.bits == 8 or len(scales) > 0:
+    if STACK.element == "int4" and len(scales) > 0:
+        pairs = ()
+        for j in gl.static_range(4):
+            pairs += (_scale_int4(words[HALF], j, _multiplier(scales, GROUP, HALF, STACK)),)
+    elif STACK.bits == 8 or len(scales) > 0:
         pairs = [ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK)) for pair in pairs]
     return pairs
 
 
 @gluon.jit
-def to_fp8(words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
+def to_fp8(
+    words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
+) -> gl.tuple:
     """The same eight weights as two words of e4m3, for stacks that fold. Block scales are left out."""
     if STACK.bits == 8:
         quads = (words[HALF], words[2 + HALF])
     else:
         word = words[HALF]
         index = word & 0x77777777
-        first_tops, second_tops = ptx.pick_bytes(word * 16, word, 0xD9C8), ptx.pick_bytes(word * 16, word, 0xFBEA)
+        first_tops, second_tops = (
+            ptx.pick_bytes(word * 16, word, 0xD9C8),
+            ptx.pick_bytes(word * 16, word, 0xFBEA),
+        )
         first = _look_up(index, first_tops, scales, GROUP, HALF, STACK)
         quads = (first, _look_up(index >> 16, second_tops, scales, GROUP, HALF, STACK))
     return quads
@@ -126,12 +148,17 @@ def to_fp8(words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.cons
 
 @gluon.jit
 def _look_up(
-    index: gl.tensor, tops: gl.tensor, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
+    index: gl.tensor,
+    tops: gl.tensor,
+    scales: gl.tuple,
+    GROUP: gl.constexpr,
+    HALF: gl.constexpr,
+    STACK: gl.constexpr,
 ) -> gl.tensor:
     """Four nibbles as e4m3, from their low bits and from a byte mask of their top bits."""
     if STACK.element == "e2m1":
-        # The eight magnitudes, with the group's exponent added to all but zero.
-        exponent = gl.maximum(ptx.pick_bytes(scales[HALF], 0, 0x4440 + GROUP), _LOWEST_FOLDED) - _LOWEST_FOLDED
+        # The eight magnitudes, with the group's exponent added to all but zero. Lower groups hold only zeros.
+        exponent = ptx.pick_bytes(scales[HALF], 0, 0x4440 + GROUP) - _LOWEST_FOLDED
         quad = ptx.pick_bytes(exponent * 0x08080800 + 0x14100800, exponent * 0x08080808 + 0x24201C18, index)
         quad = ptx.apply("lop3.b32 $0, $1, $2, 0x80808080, 0xF8;", quad, tops, tops)
     else:

@@ -12,16 +12,19 @@ from briskmoe.kernels.operands import Order, PackedStack, Routing
 @gluon.constexpr_function
 def _result_layout(tokens: int, columns: int) -> gl.DistributedLinearLayout:
     run = columns // 32  # adjacent columns in one lane
-    registers = [[0, bit] for bit in (1, 2) if bit < run] + [[bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens]
+    registers = [[0, bit] for bit in (1, 2) if bit < run] + [
+        [bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens
+    ]
     lanes = [[2, 0], [4, 0], [0, run], [0, 2 * run], [0, 4 * run]]
     return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * run], [0, 16 * run]], [], [tokens, columns])
 
 
 @gluon.jit
-def by_token(sums: gl.tensor) -> gl.tensor:
-    """[128 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
-    TOKENS: gl.constexpr = sums.shape[1]
-    results = gl.reshape(gl.permute(gl.reshape(sums, [2, 4, 2, 8, TOKENS]), (4, 1, 3, 0, 2)), [TOKENS, 128])
+def by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    """Two strips' [64 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
+    TOKENS: gl.constexpr = first.shape[1]
+    sums = gl.reshape(gl.join(first, second), [4, 2, 8, TOKENS, 2])
+    results = gl.reshape(gl.permute(sums, (3, 0, 2, 4, 1)), [TOKENS, 128])
     return gl.convert_layout(results, _result_layout(TOKENS, 128), assert_trivial=True)
 
 
@@ -36,6 +39,8 @@ def scale_results(
     LAYOUT: gl.constexpr = results.type.layout
     if stack.row_scale is not None:
         results *= (row_scales.load(gl.SliceLayout(0, LAYOUT)) * result_factor(P.stack, P.precision))[None, :]
+    elif result_factor(P.stack, P.precision) != 1.0:
+        results *= result_factor(P.stack, P.precision)
     if P.precision == "a8":
         results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
     return results
@@ -58,7 +63,9 @@ def store_results(
     LAYOUT: gl.constexpr = results.type.layout
     if P.weighted:
         member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))
-        results *= gl.load(routing.weights + gl.load(order.slot_of + start + gl.minimum(member, count - 1)))[:, None]
+        results *= gl.load(routing.weights + gl.load(order.slot_of + start + gl.minimum(member, count - 1)))[
+            :, None
+        ]
     if stack.bias is not None:
         row = given_row(first_row + gl.arange(0, 128, gl.SliceLayout(0, LAYOUT)), P)
         results += gl.load(stack.bias + expert * P.stack.rows + row).to(gl.float32)[None, :]
@@ -71,10 +78,14 @@ def store_results(
     COLUMNS: gl.constexpr = results.shape[1]
     member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, results.type.layout))[:, None]
     column = first_row // 128 * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, results.type.layout))
-    inside = (member < count) & (column < P.stack.outputs)[None, :]
+    # Apart from the lane's own two bits, a token is a constant, which then takes no register.
+    own, constant = member & 6, member & ~6
+    inside = (constant < count - own) & (column < P.stack.outputs)[None, :]
     if P.role == "up" and P.output_precision == "a16":
         # In the order of the down product's MMA: see `prepare`.
         column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
         column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
-    address = out + start.to(gl.int64) * P.stack.outputs + column[None, :] + member * P.stack.outputs
+    address = (
+        out + ((start + own).to(gl.int64) * P.stack.outputs + column[None, :]) + constant * P.stack.outputs
+    )
     gl.store(address, results.to(gl.bfloat16), inside)

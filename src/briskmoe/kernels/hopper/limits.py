@@ -4,15 +4,22 @@ from briskmoe.kernels.packing.fragments import STEP, scale_words
 from briskmoe.kernels.specs import StackSpec, Tile
 from briskmoe.kernels.target import Target, interpreting
 
+PIPELINED_TOKENS = (16, 32, 64, 96, 128, 160)
+
 
 def can_stream_rows(stack: StackSpec, target: Target) -> bool:
     """Whether a dense matrix can be read in the row-major layout, which PyTorch's product needs."""
     is_hopper = target.arch == "sm_90" and not interpreting()
-    return is_hopper and stack.bits == 8 and stack.group in (0, STEP) and stack.rows % 32 == stack.columns % 32 == 0
+    return (
+        is_hopper
+        and stack.bits == 8
+        and stack.group in (0, STEP)
+        and stack.rows % 32 == stack.columns % 32 == 0
+    )
 
 
 def registers_needed(stack: StackSpec, tile: Tile, sums_slots: bool) -> int:
-    """Of a streamed product. Left alone, the assembler takes so many more that few programs fit on a processor."""
+    """Of a streamed product. Left alone, the assembler takes so many more that few programs fit at once."""
     strips, blocks = tile.rows // 16 * tile.split // tile.warps, -(-tile.tokens // 8)
     steps = tile.stages * tile.depth // STEP
     terms = 2 * strips * ((stack.format != "int4_group" and stack.bits < 16) + bool(stack.bias_dtype))
@@ -21,7 +28,15 @@ def registers_needed(stack: StackSpec, tile: Tile, sums_slots: bool) -> int:
     loaded = steps * step + (tile.stages * (terms + 3) if sums_slots else terms)
     decoding = 6 + steps if stack.bits == 4 else 0
     needed = -(-(loaded + decoding + 6 * strips * blocks + 28) // 8) * 8
-    return 512 // (512 // needed) & -8 if needed <= 256 else needed  # as many as the same number of warps leaves
+    return (
+        512 // (512 // needed) & -8 if needed <= 256 else needed
+    )  # as many as the same number of warps leaves
+
+
+def tile_widths(tokens: int) -> tuple[int, int, int]:
+    """A pipelined tile's slots are rounded up to the first of these that holds them."""
+    narrower = {16: (16, 16), 32: (16, 32), 64: (16, 32), 96: (48, 64), 128: (64, 96), 160: (96, 128)}[tokens]
+    return narrower[0], narrower[1], tokens
 
 
 def ring_stages(stack: StackSpec, precision: str, tokens: int, depth: int, target: Target) -> int:

@@ -58,5 +58,5 @@ def _pipelined(
             (produce, (ring, codes, source, stack, order, P)),
         ],
         [4, 4],
-        [232, 40],
+        [224, 56],
     )

@@ -42,8 +42,8 @@ def prefetch_line(address: gl.tensor) -> None:
 
 
 @gluon.jit
-def issue_loads() -> None:
-    """A loop that never repeats. The assembler delays loads until their use, but not out of their block."""
+def keep_order() -> None:
+    """A loop that never repeats. The assembler delays loads and hastens waits, but not past it."""
     text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;
         again: pmevent 0; @p bra.uni again; }"""
     gl.inline_asm_elementwise(text, "=r", [], gl.int32, is_pure=False, pack=1)

@@ -28,7 +28,9 @@ def take_apart(whole: gl.tensor, LAYOUT: gl.constexpr) -> gl.tuple:
         part = gl.reshape(whole, [whole.shape[0], whole.shape[1], whole.shape[2]])
         parts = (gl.convert_layout(part, LAYOUT, assert_trivial=True),)
     else:
-        even, odd = gl.split(gl.reshape(whole, [whole.shape[0], whole.shape[1], whole.shape[2], COUNT // 2, 2]))
+        even, odd = gl.split(
+            gl.reshape(whole, [whole.shape[0], whole.shape[1], whole.shape[2], COUNT // 2, 2])
+        )
         evens, odds = take_apart(even, LAYOUT), take_apart(odd, LAYOUT)
         parts = ()
         for index in gl.static_range(COUNT // 2):

@@ -58,7 +58,7 @@ def row_blocks(product: Product) -> int:
 @gluon.jit
 def allocate(codes: gl.tensor, source: Activations, P: gl.constexpr) -> Ring:
     STAGES: gl.constexpr = P.tile.stages
-    TYPE: gl.constexpr = source.data.dtype.element_ty
+    TYPE: gl.constexpr = source.data.dtype.element_ty  # type: ignore[attr-defined]
     tokens, token_scales = (), ()
     for piece in gl.static_range(piece_count(P.tile.tokens)):
         tokens += (
@@ -68,7 +68,9 @@ def allocate(codes: gl.tensor, source: Activations, P: gl.constexpr) -> Ring:
                 gl.NVMMASharedLayout(128, TYPE.primitive_bitwidth, rank=2),
             ),
         )
-        token_scales += (gl.allocate_shared_memory(gl.float32, [STAGES, piece_size(P.tile.tokens, piece)], plain(1)),)
+        token_scales += (
+            gl.allocate_shared_memory(gl.float32, [STAGES, piece_size(P.tile.tokens, piece)], plain(1)),
+        )
     ring = Ring(
         gl.allocate_shared_memory(gl.int32, [STAGES, 16, codes.block_shape[1], 128], codes.layout),
         gl.allocate_shared_memory(gl.int32, [STAGES, 128 * max(scale_words(P.stack), 1)], plain(1)),
@@ -86,16 +88,36 @@ def allocate(codes: gl.tensor, source: Activations, P: gl.constexpr) -> Ring:
 
 
 @gluon.jit
+def members_of(
+    buffers: gl.tuple, stage: gl.tensor, START: gl.constexpr, SIZE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    FIRST: gl.constexpr = buffers[0].shape[1]
+    return buffers[START // FIRST].index(stage).slice(START % FIRST, SIZE)
+
+
+@gluon.jit
 def advance(stage: gl.tensor, phase: gl.tensor, P: gl.constexpr) -> gl.tuple:
     wraps = stage == P.tile.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
 
 @gluon.jit
-def tile_at(order: Order, work: gl.tensor, total: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """The expert, first position and number of tokens of a piece of work, if there is one."""
-    entry = order.tiles + 4 * (work // row_blocks(P))
-    return gl.load(entry, work < total, 0), gl.load(entry + 1, work < total, 0), gl.load(entry + 2, work < total, 0)
+def _works_from(first: gl.tensor) -> gl.tensor:
+    return first + gl.arange(0, 32, gl.BlockedLayout([1], [32], [4], [0])) * gl.num_programs(0)
+
+
+@gluon.jit
+def tiles_from(order: Order, first: gl.tensor, total: gl.tensor, P: gl.constexpr) -> gl.tuple:
+    """The tiles of this program's next 32 pieces of work, one to a lane. Read singly, each would stall."""
+    entry = order.tiles + 4 * (gl.minimum(_works_from(first), total - 1) // row_blocks(P))
+    return gl.load(entry) << 8 | gl.load(entry + 2), gl.load(entry + 1)
+
+
+@gluon.jit
+def tile_at(tiles: gl.tuple, work: gl.tensor, first: gl.tensor) -> gl.tuple:
+    """The expert, first position and number of tokens of one of them."""
+    both, start = [gl.sum(gl.where(_works_from(first) == work, values, 0), 0) for values in tiles]
+    return both >> 8, start, both & 255
 
 
 @gluon.jit
@@ -107,22 +129,33 @@ def given_row(column: gl.tensor, P: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _source_rows(
-    order: Order, start: gl.tensor, count: gl.tensor, LAYOUT: gl.constexpr, P: gl.constexpr
+    order: Order,
+    tile: gl.tuple,
+    START: gl.constexpr,
+    SIZE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    P: gl.constexpr,
 ) -> gl.tuple:
-    """For each piece, the rows of the source that it gathers, or -1."""
-    rows = ()
-    for piece in gl.static_range(piece_count(P.tile.tokens)):
-        member = piece_start(P.tile.tokens, piece) + gl.arange(0, piece_size(P.tile.tokens, piece), LAYOUT)
-        if P.role == "up":
-            rows += (gl.load(order.slot_of + start + member, member < count, -P.top_k) // P.top_k,)
-        else:
-            rows += (gl.where(member < count, start + member, -1),)
-    return rows
+    """The rows of the source that some of a tile's members gather, and which of those exist."""
+    _, start, count = tile
+    member = gl.arange(0, SIZE, LAYOUT)
+    if P.role == "up":
+        row = (
+            gl.load(order.slot_of + (start + member) + START, member < count - START, 0).to(gl.uint32)
+            // P.top_k
+        )
+    else:
+        row = (start + member).to(gl.int64) + START
+    return row, member < count - START
 
 
 @gluon.jit
 def _copy_group_scales(
-    into: gl.shared_memory_descriptor, stack: PackedStack, expert: gl.tensor, block: gl.tensor, step: gl.tensor,
+    into: gl.shared_memory_descriptor,
+    stack: PackedStack,
+    expert: gl.tensor,
+    block: gl.tensor,
+    step: gl.tensor,
     P: gl.constexpr,
 ) -> None:
     WORDS: gl.constexpr = scale_words(P.stack)
@@ -137,46 +170,70 @@ def _copy_group_scales(
 
 
 @gluon.jit
-def produce(
-    ring: Ring, codes: gl.tensor, source: Activations, stack: PackedStack, order: Order, P: gl.constexpr
-) -> None:
+def _produce_tile(
+    operands: gl.tuple, tile: gl.tuple, block: gl.tensor, stage: gl.tensor, phase: gl.tensor, P: gl.constexpr
+) -> gl.tuple:
     K: gl.constexpr = P.stack.columns
     GATHER: gl.constexpr = gl.BlockedLayout([1, 16 if P.precision == "a8" else 8], [4, 8], [4, 1], [1, 0])
     FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    ring, codes, source, stack, order = operands
+    TOKENS: gl.constexpr = P.tile.tokens
+    CHUNK: gl.constexpr = min(TOKENS, 32 if TOKENS <= 64 else 64)
+    expert, rows, scale_rows = tile[0], (), ()
+    for start in gl.static_range(0, TOKENS, CHUNK):
+        rows += (_source_rows(order, tile, start, min(CHUNK, TOKENS - start), gl.SliceLayout(1, GATHER), P),)
+    if source.scales is not None:
+        for piece in gl.static_range(piece_count(TOKENS)):
+            scale_rows += (
+                _source_rows(order, tile, piece_start(TOKENS, piece), piece_size(TOKENS, piece), FLAT, P),
+            )
+    column = gl.arange(0, P.tile.depth, gl.SliceLayout(0, GATHER))[None, :]
+    for step in range(ring_steps(P)):
+        filled = ring.filled.index(stage)
+        mbarrier.wait(ring.emptied.index(stage), phase)
+        mbarrier.expect(filled, codes.block_type.nbytes)
+        corner = [expert * (P.stack.rows // 16) + 16 * block, step * codes.block_shape[1], 0]
+        load_tile(codes, corner, filled, ring.codes.index(stage))
+        first_row = source.data + (step * P.tile.depth + column)
+        for chunk in gl.static_range(len(rows)):
+            row, inside = rows[chunk][0][:, None], rows[chunk][1][:, None]
+            if K % P.tile.depth:
+                inside &= step * P.tile.depth + column < K
+            # Chunks past the last member keep what they held; their results are never stored.
+            if chunk == 0 or tile[2] > chunk * CHUNK:
+                load_gathered(
+                    members_of(ring.tokens, stage, chunk * CHUNK, row.shape[0]), first_row + row * K, inside
+                )
+        if P.stack.group:
+            _copy_group_scales(ring.group_scales.index(stage), stack, expert, block, step, P)
+        if step == ring_steps(P) - 1:
+            if stack.row_scale is not None:
+                row_scales = stack.row_scale + expert * P.stack.rows
+                load_gathered(
+                    ring.row_scales.index(stage),
+                    row_scales + given_row(256 * block + gl.arange(0, 256, FLAT), P),
+                )
+            if source.scales is not None:
+                for piece in gl.static_range(len(scale_rows)):
+                    scale_row, exists = scale_rows[piece]
+                    load_gathered(ring.token_scales[piece].index(stage), source.scales + scale_row, exists)
+        async_copy.mbarrier_arrive(filled, increment_count=False)
+        stage, phase = advance(stage, phase, P)
+    return stage, phase
+
+
+@gluon.jit
+def produce(
+    ring: Ring, codes: gl.tensor, source: Activations, stack: PackedStack, order: Order, P: gl.constexpr
+) -> None:
+    operands = (ring, codes, source, stack, order)
     total = gl.load(order.tile_count) * row_blocks(P)
-    upcoming = tile_at(order, gl.program_id(0), total, P)
     stage, phase = 0, 1
-    for work in range(gl.program_id(0), total, gl.num_programs(0)):
-        expert, start, count = upcoming
-        block = work % row_blocks(P)
-        rows = _source_rows(order, start, count, gl.SliceLayout(1, GATHER), P)
-        if source.scales is not None:
-            scale_rows = _source_rows(order, start, count, FLAT, P)
-        upcoming = tile_at(order, work + gl.num_programs(0), total, P)
-        for step in range(ring_steps(P)):
-            filled = ring.filled.index(stage)
-            mbarrier.wait(ring.emptied.index(stage), phase)
-            mbarrier.expect(filled, codes.block_type.nbytes)
-            corner = [expert * (P.stack.rows // 16) + 16 * block, step * codes.block_shape[1], 0]
-            load_tile(codes, corner, filled, ring.codes.index(stage))
-            column = step * P.tile.depth + gl.arange(0, P.tile.depth, gl.SliceLayout(0, GATHER))[None, :]
-            for piece in gl.static_range(len(rows)):
-                row = rows[piece][:, None]
-                inside = (row >= 0) & (column < K) if K % P.tile.depth else row >= 0
-                into = ring.tokens[piece].index(stage)
-                load_gathered(into, source.data + (row * K + column), inside)
-            if P.stack.group:
-                _copy_group_scales(ring.group_scales.index(stage), stack, expert, block, step, P)
-            if step == ring_steps(P) - 1:
-                if stack.row_scale is not None:
-                    row_scales = stack.row_scale + expert * P.stack.rows
-                    row_scales += given_row(256 * block + gl.arange(0, 256, FLAT), P)
-                    load_gathered(ring.row_scales.index(stage), row_scales)
-                if source.scales is not None:
-                    for piece in gl.static_range(len(rows)):
-                        token_scales = source.scales + gl.maximum(scale_rows[piece], 0)
-                        load_gathered(ring.token_scales[piece].index(stage), token_scales)
-            async_copy.mbarrier_arrive(filled, increment_count=False)
-            stage, phase = advance(stage, phase, P)
+    for first in range(gl.program_id(0), total, 32 * gl.num_programs(0)):
+        tiles = tiles_from(order, first, total, P)
+        for work in range(first, gl.minimum(total, first + 32 * gl.num_programs(0)), gl.num_programs(0)):
+            stage, phase = _produce_tile(
+                operands, tile_at(tiles, work, first), work % row_blocks(P), stage, phase, P
+            )
     async_copy.commit_group()
     async_copy.wait_group(0)

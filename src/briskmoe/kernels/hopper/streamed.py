@@ -71,7 +71,9 @@ def _nth_bit(word: gl.tensor, n: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _group_of(routing: Routing, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def _group_of(
+    routing: Routing, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, P: gl.constexpr
+) -> gl.tuple:
     """The group's expert or -1, and in each lane the slot of that member or -1."""
     CAPACITY: gl.constexpr = P.capacity
     if P.role == "dense":
@@ -92,16 +94,23 @@ def _group_of(routing: Routing, group: gl.tensor, rows: gl.tensor, lane: gl.tens
                 earlier += (is_same & (32 * index + lane < group)).to(gl.int32)
                 later = ptx.ballot(is_same & (32 * index + lane >= group))
                 is_here = (wanted >= 0) & (wanted < ptx.count_bits(later))
-                found, found_at = gl.where(is_here, later, found), gl.where(is_here, 32 * index + wanted, found_at)
+                found, found_at = (
+                    gl.where(is_here, later, found),
+                    gl.where(is_here, 32 * index + wanted, found_at),
+                )
                 wanted -= ptx.count_bits(later)
             expert = gl.where(_scalar(gl.sum(earlier, 2, keep_dims=True)) % P.tile.tokens == 0, expert, -1)
-            slot = gl.where((found_at >= 0) & (lane < P.tile.tokens), (found_at & -32) + _nth_bit(found, found_at & 31), -1)
+            slot = gl.where(
+                (found_at >= 0) & (lane < P.tile.tokens),
+                (found_at & -32) + _nth_bit(found, found_at & 31),
+                -1,
+            )
     return expert, slot
 
 
 @gluon.jit
 def _round_of(first: gl.tensor, part: gl.tensor, ITEMS: gl.constexpr, P: gl.constexpr) -> gl.tuple:
-    """This warp's item for each stage, as (start, distance, exists). One that does not exist repeats the last.
+    """This warp's item for each stage, as (start, distance, exists). Absent ones repeat the last.
 
     All of a round is loaded, then used. Refilling one stage at a time gains nothing, because the assembler
     waits for all loads at once.
@@ -151,12 +160,16 @@ def _by_expert(
             steps = _round_of(first, part, step_count(P), P)
             weights, activations = (), ()
             for stage in gl.static_range(STAGES):
-                weights += ([load_weights(stack, expert, strip, steps[stage][:2], lane, P) for strip in strips],)
+                weights += (
+                    [load_weights(stack, expert, strip, steps[stage][:2], lane, P) for strip in strips],
+                )
             if P.role != "up":
                 await_inputs(P.dependent)
             for stage in gl.static_range(STAGES):
-                activations += ([load_activations(source, row, steps[stage][:2], lane, P) for row in source_rows],)
-            ptx.issue_loads()
+                activations += (
+                    [load_activations(source, row, steps[stage][:2], lane, P) for row in source_rows],
+                )
+            ptx.keep_order()
             for stage in gl.static_range(STAGES):
                 operands, added = [as_operand(pairs, source, lane, P) for pairs in activations[stage]], ()
                 for index in gl.static_range(len(strips)):
@@ -171,7 +184,13 @@ def _by_expert(
 
 @gluon.jit
 def _finish(
-    sums: gl.tuple, terms: gl.tuple, routing: Routing, out: gl.tensor, strips: gl.tuple, slots: gl.tensor, lane: gl.tensor,
+    sums: gl.tuple,
+    terms: gl.tuple,
+    routing: Routing,
+    out: gl.tensor,
+    strips: gl.tuple,
+    slots: gl.tensor,
+    lane: gl.tensor,
     P: gl.constexpr,
 ) -> None:
     BLOCKS: gl.constexpr = (P.tile.tokens + 7) // 8
@@ -196,7 +215,9 @@ def _finish(
 
 
 @gluon.jit
-def _by_token(source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, P: gl.constexpr) -> None:
+def _by_token(
+    source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, P: gl.constexpr
+) -> None:
     """A program gives some outputs of one token, summed over all of its experts.
 
     An item is a run of steps of one of them, as deep as the tile.
@@ -214,17 +235,21 @@ def _by_token(source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.t
         starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
         experts = [local_expert(routing, slot, P.top_k, P.stack.experts) for slot in slots]
         factors = [gl.load(routing.weights + slot) if P.weighted else 1.0 for slot in slots]
-        ptx.issue_loads()
+        ptx.keep_order()
         weights, terms, activations = (), (), ()
         for stage in gl.static_range(STAGES):
             expert = gl.maximum(experts[stage], 0)
             terms += (load_row_terms(stack, expert, strips, lane, P),)
             for step in gl.static_range(RUN):
-                weights += ([load_weights(stack, expert, strip, (starts[stage], step), lane, P) for strip in strips],)
+                weights += (
+                    [load_weights(stack, expert, strip, (starts[stage], step), lane, P) for strip in strips],
+                )
         gdc_wait()
         for at in gl.static_range(STAGES * RUN):
-            activations += (load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, P),)
-        ptx.issue_loads()
+            activations += (
+                load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, P),
+            )
+        ptx.keep_order()
         for stage in gl.static_range(STAGES):
             added = ()
             for index in gl.static_range(len(strips)):

@@ -9,7 +9,15 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.compiler import barrier
 from briskmoe.kernels.hopper import ptx
-from briskmoe.kernels.hopper.decode import activation_boost, boosted_factor, late_scale, result_factor, scale_words, to_bf16, widen
+from briskmoe.kernels.hopper.decode import (
+    activation_boost,
+    boosted_factor,
+    late_scale,
+    result_factor,
+    scale_words,
+    to_bf16,
+    widen,
+)
 from briskmoe.kernels.hopper.registers import index_along, plain, stack_up, take_apart
 from briskmoe.kernels.narrow import decode_e8m0
 from briskmoe.kernels.operands import PackedStack
@@ -47,7 +55,9 @@ def _scale_type(product: Product) -> gl.dtype:
 @gluon.constexpr_function
 def sum_factor(product: Product) -> float:
     """What the sums of `multiply_step` lack, beside their row's scale."""
-    return result_factor(product.stack, "a16") * (boosted_factor(product.stack) if is_narrow(product) else 1.0)
+    return result_factor(product.stack, "a16") * (
+        boosted_factor(product.stack) if is_narrow(product) else 1.0
+    )
 
 
 @gluon.jit
@@ -85,7 +95,9 @@ def row_of(strip: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, P: gl.constexp
 
 
 @gluon.jit
-def load_row_terms(stack: PackedStack, expert: gl.tensor, strips: gl.tuple, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def load_row_terms(
+    stack: PackedStack, expert: gl.tensor, strips: gl.tuple, lane: gl.tensor, P: gl.constexpr
+) -> gl.tuple:
     """The scale and the bias of each half of each strip."""
     terms = ()
     for index in gl.static_range(2 * len(strips)):
@@ -105,7 +117,9 @@ def load_weights(
     else:
         strip = gl.minimum(strip, P.stack.rows // 16 - 1)
         UNITS: gl.constexpr = P.stack.bits // 2
-        address = stack.codes + (expert * (P.stack.rows // 16) + strip).to(gl.int64) * (step_count(P) * UNITS * 128)
+        address = stack.codes + (expert * (P.stack.rows // 16) + strip).to(gl.int64) * (
+            step_count(P) * UNITS * 128
+        )
         address = address + (step[0] * (UNITS * 128) + lane * 4) + step[1] * (UNITS * 128)
         words = ()
         for unit in gl.static_range(UNITS):
@@ -134,7 +148,9 @@ def _load_scales(
 
 
 @gluon.jit
-def _load_rows(stack: PackedStack, row: gl.tensor, step: gl.tuple, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def _load_rows(
+    stack: PackedStack, row: gl.tensor, step: gl.tuple, lane: gl.tensor, P: gl.constexpr
+) -> gl.tuple:
     """As `load_weights`, from a row-major FP8 matrix."""
     K: gl.constexpr = P.stack.columns
     start = step[0] * 128 + lane % 4 * 16
@@ -160,7 +176,9 @@ def member_of(lane: gl.tensor, BLOCK: gl.constexpr, P: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def load_activations(source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
+def load_activations(
+    source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl.tensor, P: gl.constexpr
+) -> gl.tuple:
     """The 16-bit pairs of one row that meet the lane's weights: four of each group, or of its own group."""
     BY_ROWS: gl.constexpr = P.stack.layout == "rows"
     start = step[0] * 128 + lane % 4 * (16 if BY_ROWS else 8)
@@ -170,13 +188,15 @@ def load_activations(source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl
     for group in gl.static_range(1 if is_narrow(P) else 4):
         distance = step[1] * 128 + group // 2 * 64 + group % 2 * (8 if BY_ROWS else 32)
         address = (source + (row * P.stack.columns + start) + distance).to(gl.pointer_type(gl.int32))
-        pairs += ptx.load_words(address, start + distance < P.stack.columns if P.stack.columns % 128 else None, 4, False)
+        pairs += ptx.load_words(
+            address, start + distance < P.stack.columns if P.stack.columns % 128 else None, 4, False
+        )
     return pairs
 
 
 @gluon.jit
 def as_operand(pairs: gl.tuple, source: gl.tensor, lane: gl.tensor, P: gl.constexpr) -> gl.tuple:
-    """Four bf16 pairs for each group. A narrow tile's lane gives zeros for the groups that are not its own."""
+    """Four bf16 pairs for each group. A narrow tile's lane gives zeros for all groups but its own."""
     if source.dtype.element_ty == gl.float16:
         pairs = [ptx.fp16_pair_to_bf16(pair) for pair in pairs]
     if is_narrow(P):
@@ -212,7 +232,10 @@ def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, P: g
     if _scales_sums(P):
         added = ()
         for index in gl.static_range(len(sums)):
-            added += (sums[index] + products[index] * (late_scale(scales[index // 2 % 2]) if P.stack.group else 1.0),)
+            added += (
+                sums[index]
+                + products[index] * (late_scale(scales[index // 2 % 2]) if P.stack.group else 1.0),
+            )
         products = added
     return products
 

@@ -46,7 +46,8 @@ def pack(
 
 
 def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -> WeightStack:
-    plain = _LAYOUTS[spec.layout].unpack(spec, PackedStack(*(t if t is None else t[experts] for t in packed)))
+    some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)
+    plain = _LAYOUTS[spec.layout].unpack(spec, some)
     codes = plain.codes.view(_CODE_DTYPES.get(spec.element, torch.uint8))
     scale, whole_scale = plain.group_scale, None
     if plain.row_scale is not None:
