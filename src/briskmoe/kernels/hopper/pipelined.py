@@ -49,6 +49,7 @@ def _pipelined(
     out: gl.tensor,
     P: gl.constexpr,
 ) -> None:
+    CONSUMER_REGISTERS: gl.constexpr = 232 if P.tile.tokens > 128 and P.precision == "a16" else 224
     ring = allocate(codes, source, P)
     await_inputs(P.dependent)
     gl.warp_specialize(
@@ -58,5 +59,5 @@ def _pipelined(
             (produce, (ring, codes, source, stack, order, P)),
         ],
         [4, 4],
-        [224, 56],
+        [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],
     )
