@@ -1,5 +1,7 @@
 """Triton's compiler and launcher, called below `kernel[grid]`. What differs between its versions is here."""
 
+import subprocess
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.runtime.jit import mangle_type
+
+from briskmoe.kernels.hopper import audit
 
 load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 load_gathered = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -61,7 +65,21 @@ def build(source: ASTSource, arch: str, options: dict[str, Any]) -> CompiledKern
     options = options | {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
     if arch.startswith("gfx"):
         return triton.compile(source, GPUTarget("hip", arch, 64), options)
-    return triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options)
+    compiled = triton.compile(source, GPUTarget("cuda", int(arch[3:]), 32), options)
+    if isinstance(source, GluonASTSource) and "wgmma" in compiled.asm["ptx"]:
+        if faults := audit.faults(dump_cubin(compiled, "-sass")):
+            raise RuntimeError(
+                f"ptxas compiled {compiled.name} wrongly: {faults[0]}. "
+                "Set TRITON_PTXAS_PATH to the ptxas of CUDA 13.3 or later, and please report the layer's shape"
+            )
+    return compiled
+
+
+def dump_cubin(compiled: CompiledKernel, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.kernel)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
 
 
 def build_launcher(compiled: CompiledKernel) -> None:

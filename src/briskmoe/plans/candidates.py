@@ -29,7 +29,7 @@ def _paths(problem: MoeProblem | DenseProblem) -> tuple[str, ...]:
         return (SMALL_BATCH, GROUPED) if tokens <= 32 else (GROUPED, SMALL_BATCH)
     if tokens * problem.top_k > MOST_SMALL_BATCH_SLOTS:
         return (GROUPED, DIRECT)
-    if tokens == 1 or (tokens <= 4 and 10 * tokens * problem.top_k <= problem.layer.up.experts):
+    if tokens == 1 or (tokens <= 4 and 8 * tokens * problem.top_k <= problem.layer.up.experts):
         return (DIRECT, SMALL_BATCH, GROUPED)  # few slots share an expert
     return (SMALL_BATCH, GROUPED, DIRECT) if tokens <= 32 else (GROUPED, SMALL_BATCH, DIRECT)
 

@@ -13,7 +13,7 @@ def narrow(stack: StackSpec, tokens: int, slots: int, target: Target) -> list[Ti
     """For an up product of one or two tokens. The fewer strips there are, the more warps share each."""
     strips = slots * stack.rows / 16 / target.processors
     usual = 6 if stack.bits == 4 and stack.element != "int4" else 4
-    shapes = [(1, 4, usual), (1, 8, usual), (1, 8, 8), (1, 8, 2), (1, 4, 10 - usual), (2, 4, 6), (1, 16, 2)]
+    shapes = [(1, 4, usual), (1, 8, usual), (1, 8, 8), (1, 8, 2), (1, 4, 10 - usual), (2, 4, 6), (1, 16, 4)]
     leader = shapes[2 if strips < 1.5 or (strips < 4 and stack.bits == 16) else 1 if strips < 4 else 0]
     return [_tile(stack, tokens, count, split, split, size) for count, split, size in [leader, *shapes]]
 
@@ -34,9 +34,11 @@ def shallow(stack: StackSpec, is_sparse: bool) -> list[Tile]:
 
 def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[Tile]:
     """For a down product that sums a token's experts. One token's weights should all be loaded at once."""
-    shapes = [(1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4), (1, 16, 2)]
+    shapes = [(1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4), (1, 16, 2), (1, 2, 10)]
     if tokens == 1 and stack.rows / 16 < 2 * target.processors:
         shapes.insert(0, shapes[1])
+    elif tokens == 1 and stack.bits == 8:
+        shapes.insert(0, shapes[2])
     tiles = []
     for strips, most_warps, size in shapes:
         steps, split = steps_of(stack), _split(most_warps, 2 * top_k * steps_of(stack))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -47,12 +45,9 @@ def resources_of(compiled: CompiledKernel) -> Resources:
             _number(rf"\.{name}:\s+", listing) for name in ("vgpr_count", "private_segment_fixed_size")
         )
         return Resources(registers, spilled, compiled.metadata.shared)
-    from triton import knobs
+    from briskmoe.kernels.compiler import dump_cubin
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.kernel)
-        file.flush()
-        listing = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    listing = dump_cubin(compiled, "-res-usage")
     return Resources(_number("REG:", listing), _number("STACK:", listing), compiled.metadata.shared)
 
 

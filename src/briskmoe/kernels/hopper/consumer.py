@@ -220,6 +220,8 @@ def _run_tile(
     P: gl.constexpr,
 ) -> gl.tuple:
     ring, stack, routing, order, out = operands
+    # Changes nothing, but each width then derives its own descriptors: ptxas 12 mixes up shared ones.
+    stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
     zeros = ()
     for piece in gl.static_range(piece_count(WIDTH)):
         zeros += (
