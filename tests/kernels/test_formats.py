@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from briskmoe.kernels.hopper.limits import PIPELINED_TOKENS
 from briskmoe.kernels.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH
+from briskmoe.plans.candidates import candidates
+from briskmoe.plans.problem import BUCKETS, MoeProblem
 from support.layers import STORAGES, random_inputs, random_model
 from support.rig import BACKENDS, MAIN, ON_GPU, Rig, case, cases, first_of_each, precisions_of
 
@@ -71,3 +74,19 @@ def test_the_extremes_of_the_candidate_tiles(backend, storage, path):
     ]
     for plan in dict.fromkeys(extremes):
         rig.check(inputs, plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(MAIN.portable, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("tokens", [8, *PIPELINED_TOKENS[2:]])
+@pytest.mark.parametrize(("storage", "inter"), [("fp8_channel", 128), ("int4_group", 256)])
+def test_every_width_of_a_grouped_tile(storage, inter, tokens):
+    """Each width is code of its own. ptxas once broke one of them, in 16-bit down products of few steps."""
+    model = random_model(storage, experts=12, hidden=512, inter=inter)
+    counts = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 97, 128, 129, 160])
+    inputs = random_inputs(model, int(counts.sum()), top_k=1)
+    inputs.ids[:, 0] = torch.repeat_interleave(counts)
+    rig = Rig(MAIN, model)
+    problems = (MoeProblem(rig.spec, 1, bucket, "a16", GROUPED) for bucket in BUCKETS)
+    plans = (plan for problem in problems for plan in candidates(problem, MAIN.target))
+    rig.check(inputs, next(plan for plan in plans if plan.up.tile.tokens == tokens))

@@ -70,7 +70,7 @@ def build(source: ASTSource, arch: str, options: dict[str, Any]) -> CompiledKern
         if faults := audit.faults(dump_cubin(compiled, "-sass")):
             raise RuntimeError(
                 f"ptxas compiled {compiled.name} wrongly: {faults[0]}. "
-                "Set TRITON_PTXAS_PATH to the ptxas of CUDA 13.3 or later, and please report the layer's shape"
+                "Set TRITON_PTXAS_PATH to the ptxas of CUDA 13.3 or later, and report the layer's shape"
             )
     return compiled
 

@@ -5,6 +5,7 @@ import functools
 import torch
 
 from briskmoe.kernels.combine import combine
+from briskmoe.kernels.hopper.limits import is_pipelined
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
 from briskmoe.kernels.prepare import empty_activations, prepare
 from briskmoe.kernels.products import ProductRunner, runner_for
@@ -63,7 +64,8 @@ class _Schedule:
         self.plan, self.target, self.top_k = plan, target, top_k
         self.chunk = _chunk(spec, plan, top_k)
         on_fragments = spec.up.layout == FRAGMENTS
-        self.permutes = on_fragments and plan.path == GROUPED
+        self.permutes = is_pipelined(spec.up, plan.path, plan.up.tile)
+        self.sorts_results = self.permutes or not on_fragments
         self.down_precision = plan.down.precision
         # Hopper's FP8 product needs one scale for a whole row, which no single tile of the up product knows.
         self.hidden_precision = "a16" if on_fragments else plan.down.precision
@@ -133,7 +135,8 @@ class _Schedule:
         else:
             results = out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16)
             self.down(hidden, layer.down, routing, order, Activations(results), None)
-            combine(results, routing, order, out, spec.up.experts, not spec.weight_on_input, target)
+            positions = order if self.sorts_results else None
+            combine(results, routing, positions, out, spec.up.experts, not spec.weight_on_input, target)
 
 
 _schedule = functools.cache(_Schedule)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from briskmoe.kernels.hopper.limits import can_stream_rows
+from briskmoe.kernels.hopper.limits import can_stream_rows, is_pipelined
 from briskmoe.kernels.hopper.pipelined import PipelinedProduct
 from briskmoe.kernels.hopper.streamed import StreamedProduct
 from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
 from briskmoe.kernels.portable.product import run_product
-from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, Product
+from briskmoe.kernels.specs import FRAGMENTS, SMALL_BATCH, Product
 from briskmoe.kernels.target import Target
 
 # Takes the source, the weights, the routing, the sorted order, the result and a static scale for it.
@@ -21,7 +21,7 @@ ProductRunner = Callable[
 
 @functools.cache
 def runner_for(product: Product, target: Target) -> ProductRunner:
-    if product.stack.layout == FRAGMENTS and product.path == GROUPED:
+    if is_pipelined(product.stack, product.path, product.tile):
         return PipelinedProduct(product, target)
     if product.stack.layout == FRAGMENTS or (
         (product.role, product.path) == ("dense", SMALL_BATCH) and can_stream_rows(product.stack, target)

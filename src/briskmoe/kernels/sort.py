@@ -90,9 +90,9 @@ def _scatter(routing: Routing, order: Order, tile_tokens: tl.tensor, S: tl.const
         tl.store(order.position_of + slot, tl.where(expert >= 0, position, -1), slot < routing.slots)
         tl.store(order.slot_of + position, slot, expert >= 0)
 
-    # An expert's slots are shared evenly among its tiles, in whole sixteens.
+    # An expert's slots are shared evenly among its tiles, in whole sixteens if they hold that many.
     tiles = tl.cdiv(total, tile_tokens)
-    size = tl.cdiv(total, 16 * tl.maximum(tiles, 1)) * 16
+    size = tl.minimum(tl.cdiv(total, 16 * tl.maximum(tiles, 1)) * 16, tile_tokens)
     first_tile = tl.cumsum(tiles, 0) - tiles
     for index in range(block, tl.max(tiles, 0), blocks):
         entry = order.tiles + 4 * (first_tile + index)

@@ -9,13 +9,18 @@ from briskmoe.plans.ranking import pairs, slots_per_expert
 
 _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as multiplying this many tokens
 _MOST_NARROW_SLOTS = 0.35  # for an expert, on average; with more, too many would be read twice
+_MOST_STREAMED_SLOTS = 3  # likewise, for tiles of eight
 
 
 def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
-    if path == GROUPED:
-        return _pipelined_plans(problem, target)
     up, down = problem.layer.up, problem.layer.down
     slots = problem.bucket * problem.top_k
+    if path == GROUPED:
+        pipelined, mean = _pipelined_plans(problem, target), slots_per_expert(problem)
+        if mean > 2 * _MOST_STREAMED_SLOTS or problem.bucket < 16:
+            return pipelined
+        streamed = _plans(path, streamed_rules.wide(up), streamed_rules.shallow(down, False))
+        return streamed + pipelined if mean <= _MOST_STREAMED_SLOTS else pipelined + streamed
     by_token = streamed_rules.by_token(down, problem.bucket, problem.top_k, target)
     if path == DIRECT:
         ups, downs = streamed_rules.narrow(up, 1, slots, target), by_token
@@ -27,7 +32,7 @@ def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
         ups = narrow + wide[:1] if narrow and (up.bits == 4 or problem.bucket <= 4) else wide + narrow[:1]
         downs = streamed_rules.shallow(down, is_sparse)
         downs = by_token[:2] + downs[:1] if problem.bucket <= 2 else downs + by_token[:1] * is_sparse
-    return [Plan(path, *pair) for pair in pairs(_in_16_bits(ups), _in_16_bits(downs))]
+    return _plans(path, ups, downs)
 
 
 def dense_plans(problem: DenseProblem, path: str, target: Target) -> list[Plan]:
@@ -45,6 +50,10 @@ def dense_plans(problem: DenseProblem, path: str, target: Target) -> list[Plan]:
     )
 
 
+def _plans(path: str, ups: list[Tile], downs: list[Tile]) -> list[Plan]:
+    return [Plan(path, *pair) for pair in pairs(_in_16_bits(ups), _in_16_bits(downs))]
+
+
 def _in_16_bits(tiles: list[Tile]) -> list[Stage]:
     return [Stage("a16", tile) for tile in dict.fromkeys(tiles)]
 
@@ -59,7 +68,7 @@ def _pipelined_plans(problem: MoeProblem, target: Target) -> list[Plan]:
     ]
     sizes = sorted(PIPELINED_TOKENS, key=lambda tokens: sum(_cost(load, tokens) for load in loads))
     plans = []
-    for tokens in sizes[: 1 if problem.bucket < 32 else 3]:
+    for tokens in sizes[: 1 if problem.bucket <= 32 else 3]:
         first = _pipelined(up, _precisions(up, problem)[0], tokens, target)
         # With few tokens, 16 bits for the down product can cost less than the launch that rounds to 8.
         for precision in _precisions(down, problem)[: 2 if tokens <= 32 else 1]:

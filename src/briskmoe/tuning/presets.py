@@ -26,7 +26,7 @@ PRESETS: dict[str, tuple[Shape, ...]] = {
     "gptoss-mxfp4": _at_a16_and_a8(Shape("mxfp4", 3072, 3072, 128, 4)),
     "dsv3-fp8block": (Shape("fp8_block", 7168, 256, 257, 9),),
     "kimi-int4": _at_a16_and_a8(Shape("int4_group", 7168, 256, 384, 8)),
-    "qwen3-bf16": (Shape("unquantized", 4096, 384, 128, 8),),
+    "qwen3-bf16": _at_a16_and_a8(Shape("unquantized", 4096, 384, 128, 8)),
     "glm5-fp8-i256": (_glm5("fp8_channel", 256),),
     "glm5-mxfp8-i256": (_glm5("mxfp8", 256),),
     "glm5-mxfp4-i256": _at_a16_and_a8(_glm5("mxfp4", 256)),

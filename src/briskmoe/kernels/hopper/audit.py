@@ -68,7 +68,9 @@ def _stale_descriptors(code: dict[int, _Instruction]) -> Iterator[str]:
             upper = len(written) - 1
             sources = [f"{kind}{int(at) + upper}" for kind, at in _REGISTER.findall(instruction.operands)[1:]]
             is_top = _DESCRIPTOR_TOP in instruction.operands or instruction.name.startswith("LDL")
-            tops = tops.difference(written) | ({written[-1]} if is_top or tops.intersection(sources) else set())
+            tops = tops.difference(written) | (
+                {written[-1]} if is_top or tops.intersection(sources) else set()
+            )
         pending += [(successor, tops) for successor in _successors(instruction)]
     for address, tops in known.items():
         found = re.search(r"gdesc\[UR(\d+)\]", code[address].operands)

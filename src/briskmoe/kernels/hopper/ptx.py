@@ -50,6 +50,17 @@ def keep_order() -> None:
 
 
 @gluon.jit
+def compute_now(words: gl.tuple) -> None:
+    """An exit that is never taken, but depends on `words`, so that the assembler cannot put them off."""
+    folded = words[0]
+    for index in gl.static_range(1, len(words)):
+        folded ^= words[index]
+    text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;
+        setp.eq.and.u32 p, $1, 0, p; @p exit; }"""
+    gl.inline_asm_elementwise(text, "=&r,r", [folded], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def exit_where(condition: gl.tensor) -> None:
     text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p exit; }"
     gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)

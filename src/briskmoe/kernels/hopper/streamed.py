@@ -1,4 +1,4 @@
-"""Hopper's sort-free products, for batches so small that only reading the weights takes time."""
+"""Hopper's products for batches so small that only reading the weights takes time."""
 
 import torch
 from triton.experimental import gluon
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from briskmoe.kernels.hopper import ptx
-from briskmoe.kernels.hopper.limits import registers_needed
+from briskmoe.kernels.hopper.limits import can_decode_early, registers_needed
 from briskmoe.kernels.hopper.strips import (
     as_operand,
     load_activations,
@@ -19,6 +19,7 @@ from briskmoe.kernels.hopper.strips import (
     step_count,
     sum_factor,
     sum_over_columns,
+    widen_step,
     zeros,
 )
 from briskmoe.kernels.launch import Kernel, launch
@@ -28,13 +29,15 @@ from briskmoe.kernels.slots import await_inputs, local_expert
 from briskmoe.kernels.specs import Product
 from briskmoe.kernels.target import Target
 
+_can_decode_early = gluon.constexpr_function(can_decode_early)
+
 
 class StreamedProduct:
     def __init__(self, product: Product, target: Target) -> None:
         self.tile = product.tile
         self.sums_slots = product.role == "down" and product.tile.tokens == 1
         function = _by_token if self.sums_slots else _by_expert
-        registers = registers_needed(product.stack, product.tile, self.sums_slots)
+        registers = registers_needed(product.stack, product.tile, product.top_k if self.sums_slots else 0)
         self.kernel = Kernel(function, product, target, self.tile.warps, registers=min(registers, 255))
         self.blocks = -(-product.stack.rows // self.tile.rows)
 
@@ -52,8 +55,8 @@ class StreamedProduct:
             # Tokens vary fastest, so those that share an expert read it together, and once from memory.
             launch(self.kernel, (rows, self.blocks), source.data, stack, routing, out.data)
         else:
-            groups = rows if routing else -(-rows // self.tile.tokens)
-            launch(self.kernel, (self.blocks, groups), source.data, stack, routing, out.data, rows)
+            groups = order.tiles.shape[0] if order else rows if routing else -(-rows // self.tile.tokens)
+            launch(self.kernel, (self.blocks, groups), source.data, stack, routing, order, out.data, rows)
 
 
 @gluon.jit
@@ -72,7 +75,7 @@ def _nth_bit(word: gl.tensor, n: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _group_of(
-    routing: Routing, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, P: gl.constexpr
+    routing: Routing, order: Order, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, P: gl.constexpr
 ) -> gl.tuple:
     """The group's expert or -1, and in each lane the slot of that member or -1."""
     CAPACITY: gl.constexpr = P.capacity
@@ -80,6 +83,11 @@ def _group_of(
         expert = 0
         slot = group * P.tile.tokens + lane
         slot = gl.where((slot < rows) & (lane < P.tile.tokens), slot, -1)
+    elif order is not None:
+        entry = order.tiles + 4 * group  # read before it is known to exist, which saves a round trip
+        expert, start, count = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+        expert = gl.where(group < gl.load(order.tile_count), expert, -1)
+        slot = gl.load(order.slot_of + start + lane, (lane < count) & (expert >= 0), -1)
     else:
         expert = local_expert(routing, group, P.top_k, P.stack.experts)
         slot = gl.where(lane == 0, group, -1)
@@ -137,17 +145,23 @@ def _choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _by_expert(
-    source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, rows: gl.tensor, P: gl.constexpr
+    source: gl.tensor,
+    stack: PackedStack,
+    routing: Routing,
+    order: Order,
+    out: gl.tensor,
+    rows: gl.tensor,
+    P: gl.constexpr,
 ) -> None:
     """A program multiplies some rows of one expert with a few slots that chose it."""
     STAGES: gl.constexpr = P.tile.stages
     BLOCKS: gl.constexpr = (P.tile.tokens + 7) // 8
     strips, part, lane = place(gl.program_id(0), P)
     if P.role == "up":
-        if gl.program_id(0) == 0:
+        if order is None and gl.program_id(0) == 0:
             ptx.prefetch_line(routing.ids + gl.program_id(1))
         await_inputs(P.dependent)
-    expert, slot = _group_of(routing, gl.program_id(1), rows, lane, P)
+    expert, slot = _group_of(routing, order, gl.program_id(1), rows, lane, P)
     if expert >= 0:
         source_rows = ()
         for block in gl.static_range(BLOCKS):
@@ -214,6 +228,11 @@ def _finish(
                 gl.store(address + half, halves[half], (slot >= 0) & (strips[index] < P.stack.rows // 16))
 
 
+@gluon.constexpr_function
+def _decodes_early(product: Product) -> bool:
+    return _can_decode_early(product.stack, product.tile, product.top_k)
+
+
 @gluon.jit
 def _by_token(
     source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, P: gl.constexpr
@@ -244,6 +263,9 @@ def _by_token(
                 weights += (
                     [load_weights(stack, expert, strip, (starts[stage], step), lane, P) for strip in strips],
                 )
+        if _decodes_early(P):
+            weights = [[widen_step(one, P) for one in of_step] for of_step in weights]
+            ptx.keep_order()
         gdc_wait()
         for at in gl.static_range(STAGES * RUN):
             activations += (

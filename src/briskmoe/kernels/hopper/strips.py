@@ -208,6 +208,21 @@ def as_operand(pairs: gl.tuple, source: gl.tensor, lane: gl.tensor, P: gl.conste
 
 
 @gluon.jit
+def widen_step(weights: gl.tuple, P: gl.constexpr) -> gl.tuple:
+    """A narrow tile's codes as bf16, in the order of 16-bit weights."""
+    STACK: gl.constexpr = P.stack
+    WIDTH: gl.constexpr = STACK.bits // 2
+    words = ()
+    for group in gl.static_range(4):
+        codes = weights[0][group * WIDTH : group * WIDTH + WIDTH]
+        upper, lower = widen(codes, 0, STACK), widen(codes, 1, STACK)
+        for index in gl.static_range(4):
+            words += (upper[index], lower[index])
+    ptx.compute_now(words)
+    return words, weights[1]
+
+
+@gluon.jit
 def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, P: gl.constexpr) -> gl.tuple:
     """Add one strip's products to its sums. Each eight tokens have four: two halves × the lane's two tokens.
 
@@ -215,11 +230,13 @@ def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, P: g
     """
     words, scales = weights
     STACK: gl.constexpr = P.stack
-    WIDTH: gl.constexpr = STACK.bits // 2
+    WIDTH: gl.constexpr = len(words) // 4
     products = zeros(len(sums), P) if _scales_sums(P) else sums
     for group in gl.static_range(4):
         codes = words[group * WIDTH : group * WIDTH + WIDTH]
-        if is_narrow(P):
+        if len(words) > 2 * STACK.bits:  # from `widen_step`
+            upper, lower = codes[0::2], codes[1::2]
+        elif is_narrow(P):
             upper, lower = widen(codes, 0, STACK), widen(codes, 1, STACK)
         else:
             upper = to_bf16(codes, () if _scales_sums(P) else scales, group, 0, STACK)
