@@ -25,6 +25,8 @@ def can_stream_rows(stack: StackSpec, target: Target) -> bool:
 
 def can_decode_early(stack: StackSpec, tile: Tile, top_k: int) -> bool:
     """Whether a token's down weights arrive before the up product's results, and fit in registers as bf16."""
+    if stack.bits == 16:
+        return False
     weights = top_k * stack.rows * stack.columns
     held = tile.rows * tile.depth * tile.stages * tile.split
     is_one_round = held * stack.rows >= weights * tile.rows
