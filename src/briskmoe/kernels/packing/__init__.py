@@ -18,7 +18,7 @@ _ELEMENTS = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
 _CODE_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
-_WEIGHTS_AT_A_TIME = 1 << 26
+_WEIGHTS_AT_A_TIME = 1 << 24
 
 
 def layout_for(stack: WeightStack, arch: str | None) -> str:
