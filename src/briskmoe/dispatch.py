@@ -5,6 +5,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ from briskmoe.formats.groups import apply_scale
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
 from briskmoe.kernels.specs import GROUPED, RoutingRule, StackSpec
 from briskmoe.kernels.target import Target, target_of
+from briskmoe.plans import tables
 from briskmoe.plans.choice import Choice, choose
 from briskmoe.plans.problem import DenseProblem, MoeProblem, bucket_of
 from briskmoe.unpacked import projection, served_precision
 
 _ALIGNMENT = 16
 _ALREADY_CURRENT = contextlib.nullcontext()
+
+# Short batches take longer to launch than to run, so each kind of call is worked out only once.
+_replays: dict[object, Callable[[tuple[Any, ...]], None]] = {}
+tables.on_change.append(_replays.clear)
 
 
 def kernels_for(
@@ -52,30 +58,47 @@ def moe(
     path: str | None,
     atomic: bool,
 ) -> torch.Tensor:
-    device = x.device
+    x = _aligned(x)
+    if out is not None and _can_write_into(out, (x, weights, ids, x_scale, expert_map, row_count)):
+        result = out
+    else:
+        result = torch.empty_like(x, dtype=out_dtype)
     tokens, top_k = ids.shape
-    result = _result(out, x.shape, out_dtype, device, (x, weights, ids, x_scale, expert_map, row_count))
     if tokens == 0 or top_k == 0 or x.is_meta:
         return _deliver(result.zero_(), out)
-    problem = MoeProblem(layer.spec, top_k, bucket_of(tokens), precision, path, atomic)
-    kernels = kernels_for(device, problem)
     batch = Batch(
-        _aligned(x),
+        x,
         weights.contiguous() if weights.dtype is torch.float32 else weights.float().contiguous(),
         ids.contiguous(),
         result,
-        _row_scales(x_scale),
+        None if x_scale is None else _row_scales(x_scale),
         None if expert_map is None else expert_map.contiguous(),
         None if row_count is None else _count(row_count, tokens),
     )
-    if kernels is None:
-        _moe_in_torch(layer, batch, torch_precision(layer.spec.up.format, precision, path))
-    else:
-        target, choice = kernels
-        assert choice is not None
+    device = x.device
+    mapping = None if expert_map is None else (expert_map.shape, expert_map.dtype)
+    traits = tokens, top_k, x.dtype, ids.dtype, out_dtype, mapping, x_scale is None, row_count is None
+    call = layer.spec, device, traits, precision, path, atomic
+    if replay := _replays.get(call):
         with _current(device):
-            _runner("moe")(layer, batch, choice.plan, target)
+            replay(batch + layer.tensors())
+    else:
+        problem = MoeProblem(layer.spec, top_k, bucket_of(tokens), precision, path, atomic)
+        _plan_and_run(layer, batch, problem, call)
     return _deliver(result, out)
+
+
+def _plan_and_run(layer: Layer, batch: Batch, problem: MoeProblem, call: object) -> None:
+    kernels = kernels_for(batch.x.device, problem)
+    if kernels is None:
+        _moe_in_torch(layer, batch, torch_precision(layer.spec.up.format, problem.precision, problem.path))
+        return
+    target, choice = kernels
+    assert choice is not None
+    with _current(batch.x.device):
+        _kernels("moe").run_moe(layer, batch, choice.plan, target)
+        if replay := _kernels("moe").replay_of(layer, batch, choice.plan, target):
+            _replays[call] = replay
 
 
 def dense(
@@ -89,7 +112,10 @@ def dense(
     path: str | None,
 ) -> torch.Tensor:
     """`x` is [..., K]; the result has the same leading axes."""
-    result = _result(out, (*x.shape[:-1], spec.rows), out_dtype, x.device, (x, x_scale))
+    if out is not None and _can_write_into(out, (x, x_scale)):
+        result = out
+    else:
+        result = x.new_empty((*x.shape[:-1], spec.rows), dtype=out_dtype)
     if x.numel() == 0 or x.is_meta:
         return _deliver(result, out)
     rows, result_rows = _aligned(x).view(-1, spec.columns), result.view(-1, spec.rows)
@@ -103,7 +129,7 @@ def dense(
         target, choice = kernels
         assert choice is not None
         with _current(x.device):
-            _runner("dense")(spec, packed, rows, x_scale, result_rows, choice.plan, target)
+            _kernels("dense").run_dense(spec, packed, rows, x_scale, result_rows, choice.plan, target)
     return _deliver(result, out)
 
 
@@ -118,7 +144,7 @@ def route(
     if len(logits):
         bias = None if bias is None else bias.contiguous()
         with _current(logits.device):
-            _runner("routing", "route")(logits.contiguous(), bias, weights, ids, rule, kernels[0])
+            _kernels("routing").run_route(logits.contiguous(), bias, weights, ids, rule, kernels[0])
     return weights, ids
 
 
@@ -150,12 +176,9 @@ def _float32_inference() -> Iterator[None]:
 
 
 @functools.cache
-def _runner(module: str, job: str = "") -> Callable[..., None]:
+def _kernels(module: str) -> ModuleType:
     """Imported on first use, because the CPU path must work without triton."""
-    run: Callable[..., None] = getattr(
-        importlib.import_module(f"briskmoe.kernels.{module}"), f"run_{job or module}"
-    )
-    return run
+    return importlib.import_module(f"briskmoe.kernels.{module}")
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -186,19 +209,11 @@ def _count(row_count: torch.Tensor, tokens: int) -> torch.Tensor:
     return (row_count if row_count.dtype is torch.int32 else row_count.clamp(0, tokens).int()).reshape(1)
 
 
-def _result(
-    out: torch.Tensor | None,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    inputs: tuple[torch.Tensor | None, ...],
-) -> torch.Tensor:
-    """`out` if kernels can write straight into it, else a new tensor."""
-    if out is not None and out.is_contiguous() and not (start := out.data_ptr()) % _ALIGNMENT:
-        end = start + out.nbytes
-        if not any(tensor is not None and _may_overlap(tensor, start, end) for tensor in inputs):
-            return out
-    return torch.empty(shape, dtype=dtype, device=device)
+def _can_write_into(out: torch.Tensor, inputs: tuple[torch.Tensor | None, ...]) -> bool:
+    if not out.is_contiguous() or (start := out.data_ptr()) % _ALIGNMENT:
+        return False
+    end = start + out.nbytes
+    return not any(tensor is not None and _may_overlap(tensor, start, end) for tensor in inputs)
 
 
 def _may_overlap(tensor: torch.Tensor, start: int, end: int) -> bool:

@@ -149,9 +149,10 @@ class Experts(PackedModule):
         return ", ".join([*shown, f"activation={self.activation.name}"])
 
     def _hold(self, layer: Layer) -> None:
-        self._layer = layer
-        self._operands = [*layer.up, *layer.down, layer.input_scale, layer.intermediate_scale]
+        self._operands = list(layer.tensors())
         self._description = ops.describe(layer.spec)
+        # Layers that are alike then share one spec, which caches find without comparing its fields.
+        self._layer = ops.layer_from(self._description, self._operands)
         self.device = layer.up.codes.device
 
     def _adopt(self, other: Experts, operands: list[torch.Tensor | None]) -> None:

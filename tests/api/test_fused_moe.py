@@ -170,3 +170,13 @@ print(briskmoe.explain(experts, 1, 2).path)
 """
     result = subprocess.run([sys.executable, "-c", script], env=child_env, capture_output=True, text=True)
     assert result.stdout.split() == [str(32.0**3), "torch"], result.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", ["direct", "small_batch"])
+def test_a_replayed_call_takes_its_own_experts_and_inputs(path):
+    for seed in range(3):  # only the first is worked out
+        model = random_model("fp8_channel", 3, 288, 160, seed=seed)
+        inputs = random_inputs(model, 2, 2, seed=seed)
+        out = run(experts_of(model, device="cuda"), inputs, precision="a16", path=path)
+        oracle.assert_rows_match(out.cpu(), oracle.moe(model, inputs))

@@ -1,10 +1,8 @@
 """Serves one layer at many batch sizes, and prints how many kernels that compiled.
 
-Run as `python -m support.tuning_server [warm]`. Without a GPU, everything happens as on an H100 up to
-the loading of a kernel's code, and nothing is launched.
+Run as `python -m support.tuning_server [warm]`. Without a GPU, the idle driver takes the launches.
 """
 
-import contextlib
 import json
 import sys
 import warnings
@@ -13,31 +11,19 @@ import torch
 import triton
 
 import briskmoe
-from briskmoe import dispatch, synthetic
-from briskmoe.kernels import compiler, packing
-from briskmoe.kernels.target import Target
-from briskmoe.plans.choice import choose
+from briskmoe import synthetic
 from briskmoe.plans.shape import Shape
-from support.tuning_helpers import layouts_of
+from support import idle_driver
 
 # With every expert chosen, all long batches have one tile size, so there are few kernels to build.
 LAYER = Shape("fp8_channel", 256, 128, experts=8, top_k=8)
 TOKENS = (1, 2, 3, 8, 15, 16, 17, 33, 100, 256, 300, 1000, 1025, 4096, 4097, 10_000, 40_000)
 
 
-def pretend_gpu():
-    card = Target("sm_90", "A card with fewer processors", 78, 227 << 10)
-    dispatch.kernels_for = lambda device, problem: (card, problem and choose(problem, card))
-    packing.layout_for = layouts_of(card.arch)
-    compiler.bind = lambda compiled, constant: lambda grid, arguments: None
-    torch.cuda.current_device = lambda: 0
-    torch.cuda.device = lambda device: contextlib.nullcontext()
-
-
 def serve(warm):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
-        pretend_gpu()
+        idle_driver.install()
     layer = synthetic.random_weights(LAYER, device)
     on_cpu = briskmoe.Experts.from_quantized(**layer.state_dict(), format=LAYER.format, device="cpu")
     if warm:

@@ -6,12 +6,14 @@ import torch
 
 from briskmoe.kernels.combine import combine
 from briskmoe.kernels.hopper.limits import is_pipelined
-from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
+from briskmoe.kernels.launch import recording
+from briskmoe.kernels.operands import Activations, Batch, Layer, Routing, on_meta
 from briskmoe.kernels.prepare import empty_activations, prepare
 from briskmoe.kernels.products import ProductRunner, runner_for
+from briskmoe.kernels.replay import Replay
 from briskmoe.kernels.sort import sort_slots
 from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, LayerSpec, Plan, Product
-from briskmoe.kernels.target import Target
+from briskmoe.kernels.target import Target, interpreting
 
 _SCRATCH_LIMIT = 3 << 29
 _LONGEST_CHUNK = 1 << 15
@@ -36,6 +38,19 @@ def run_moe(layer: Layer, batch: Batch, plan: Plan, target: Target) -> None:
         schedule.run(
             layer, Activations(x[part], None if x_scale is None else x_scale[part]), routing, out[part]
         )
+
+
+def replay_of(layer: Layer, batch: Batch, plan: Plan, target: Target) -> Replay | None:
+    """`run_moe` as a function of `batch + layer.tensors()`, or None if it does more than launch."""
+    tokens, top_k = batch.ids.shape
+    if plan.path == GROUPED or plan.atomic or batch.x_scale is not None or interpreting():
+        return None
+    if tokens > _chunk(layer.spec, plan, top_k):
+        return None
+    layer, batch = on_meta((layer, batch))
+    with recording() as launches:
+        run_moe(layer, batch, plan, target)
+    return Replay(launches, batch + layer.tensors())
 
 
 def scratch_bytes(spec: LayerSpec, plan: Plan, tokens: int, top_k: int) -> int:

@@ -1,6 +1,6 @@
 """The tensors that kernels work on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,9 @@ class Layer(NamedTuple):
     down: PackedStack
     input_scale: torch.Tensor | None = None  # static activation scales, float32 [1]
     intermediate_scale: torch.Tensor | None = None
+
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.up + self.down + self[3:]
 
 
 class Batch(NamedTuple):
@@ -64,3 +67,10 @@ class Activations(NamedTuple):
 
     data: torch.Tensor
     scales: torch.Tensor | None = None
+
+
+def on_meta(operands: Any) -> Any:
+    """The same nest of tuples, with each tensor's shape and dtype but none of its memory."""
+    if isinstance(operands, tuple):
+        return getattr(operands, "_make", tuple)(map(on_meta, operands))
+    return torch.empty_like(operands, device="meta") if torch.is_tensor(operands) else operands

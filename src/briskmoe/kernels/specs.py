@@ -55,6 +55,9 @@ class LayerSpec:
     weight_on_input: bool = False
     static_scales: bool = False
 
+    def __hash__(self) -> int:
+        return self.up.rows * self.up.columns + self.up.experts  # every call hashes it, so not all fields
+
 
 @dataclass(frozen=True)
 class Tile:

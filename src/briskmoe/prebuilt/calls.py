@@ -60,18 +60,6 @@ def meta_weights(shape: Shape, arch: str) -> Weights:
     return pack_weights(shape, random_matrices(shape, "meta"), arch)
 
 
-def on_meta(weights: Weights) -> Weights:
-    """The same specs and types, without any memory."""
-
-    def empty(tensor: torch.Tensor | None) -> torch.Tensor | None:
-        return None if tensor is None else torch.empty_like(tensor, device="meta")
-
-    if not isinstance(weights, Layer):
-        return weights[0], PackedStack._make(map(empty, weights[1]))
-    up, down = (PackedStack._make(map(empty, stack)) for stack in (weights.up, weights.down))
-    return Layer(weights.spec, up, down, empty(weights.input_scale), empty(weights.intermediate_scale))
-
-
 def problem_of(shape: Shape, weights: Weights, bucket: int) -> MoeProblem | DenseProblem:
     if isinstance(weights, Layer):
         return MoeProblem(weights.spec, shape.top_k, bucket, shape.precision, atomic=shape.atomic)

@@ -19,10 +19,10 @@ from briskmoe.arguments import (
 )
 from briskmoe.call_options import check_plan_options
 from briskmoe.experts import Experts
-from briskmoe.kernels.operands import Layer
+from briskmoe.kernels.operands import Layer, on_meta
 from briskmoe.linear import LinearWeight
 from briskmoe.plans.problem import BUCKETS, DenseProblem, MoeProblem, bucket_of
-from briskmoe.prebuilt.calls import Inputs, Weights, launches_of, on_meta
+from briskmoe.prebuilt.calls import Inputs, Weights, launches_of
 from briskmoe.prebuilt.workers import usable_cores
 
 if TYPE_CHECKING:

@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from support.tuning_helpers import run_helper
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="takes the place of the driver")
+def test_a_replay_asks_the_driver_for_the_same_launches(child_env):
+    worked_out, replayed = run_helper("replayed_calls", env=child_env)
+    assert replayed == worked_out
+    for launches in replayed.values():
+        assert {"x", "ids", "operand 0"} <= set(launches[0][2])
+        assert "result" in launches[-1][2]

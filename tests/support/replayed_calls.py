@@ -1,0 +1,80 @@
+"""Prints, as JSON, what the driver is asked to launch when calls are worked out and when they are replayed.
+
+Run as `python -m support.replayed_calls`, in a process that has no GPU and does not interpret.
+"""
+
+import json
+from dataclasses import replace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+import briskmoe
+from briskmoe import dispatch, synthetic
+from briskmoe.plans import tables
+from briskmoe.plans.shape import Shape
+from support import idle_driver
+
+PLAIN = Shape("fp8_channel", 128, 128, experts=8, top_k=2)
+BIASED = replace(PLAIN, format="mxfp4", element="", scale_dtype="", bias_dtype="bfloat16")
+PORTABLE = replace(PLAIN, format="nvfp4", element="", scale_dtype="", hidden=1024)
+
+
+def parallel(entries):
+    return lambda x: dict(expert_map=torch.arange(entries), row_count=torch.tensor([1], dtype=torch.int32))
+
+
+# Neighbours differ in one thing that a replay depends on.
+CASES = {
+    "one token": (PLAIN, 1, lambda x: dict(path="direct")),
+    "two tokens": (PLAIN, 2, lambda x: dict(path="direct")),
+    "into out": (PLAIN, 2, lambda x: dict(path="direct", out=torch.empty_like(x))),
+    "small batch": (PLAIN, 2, lambda x: dict(path="small_batch")),
+    "expert parallel": (BIASED, 5, parallel(16)),
+    "longer map": (BIASED, 5, parallel(24)),
+    "portable": (PORTABLE, 1, lambda x: {}),
+}
+
+
+class Allocations(TorchFunctionMode):
+    """Holds new tensors, so that no address is used twice."""
+
+    def __init__(self):
+        self.tensors = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.empty, torch.empty_like, torch.Tensor.new_empty):
+            self.tensors.append(result)
+        return result
+
+
+def launches(shape, tokens, options):
+    """Of one call with new tensors and new experts. Addresses are replaced by what they point to."""
+    experts = synthetic.random_weights(shape, "cpu")
+    x, weights, ids = synthetic.random_batch(shape, tokens, "cpu")
+    arguments = dict(x=x, weights=weights, ids=ids, **options(x))
+    idle_driver.launched.clear()
+    with Allocations() as allocations:
+        result = briskmoe.fused_moe(experts=experts, **arguments)
+    named = {f"scratch {index} of {t.nbytes} bytes": t for index, t in enumerate(allocations.tensors)}
+    named |= {f"operand {index}": t for index, t in enumerate(experts._operands)} | arguments
+    names = {t.data_ptr(): name for name, t in (named | {"result": result}).items() if torch.is_tensor(t)}
+    names.pop(0, None)
+    return [
+        [function, dimensions, [names.get(value, value) for value in parameters]]
+        for function, dimensions, parameters in idle_driver.launched
+    ]
+
+
+if __name__ == "__main__":
+    idle_driver.install()
+    worked_out = {}
+    for name, case in CASES.items():
+        tables.reset()
+        assert not dispatch._replays, "a replay outlived the table that chose its plan"
+        worked_out[name] = launches(*case)
+    for case in CASES.values():
+        launches(*case)
+    dispatch.kernels_for = None  # only a replay can serve a call now
+    print(json.dumps([worked_out, {name: launches(*case) for name, case in CASES.items()}]))
