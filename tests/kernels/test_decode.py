@@ -6,7 +6,7 @@ import torch
 from briskmoe.kernels.packing import layout_for, pack
 from briskmoe.kernels.specs import FRAGMENTS
 from support import lanes, oracle
-from support.layers import STORAGES, random_stack
+from support.layers import STORAGES, random_stack, seeded
 
 
 def stack_of(storage):
@@ -31,3 +31,44 @@ def test_to_fp8_is_exact(storage, monkeypatch):
     spec, packed = pack(stack, FRAGMENTS)
     assert spec.folds_to_fp8
     assert torch.equal(lanes.decoded(spec, packed, "a8", monkeypatch), oracle.matrix(stack, 0))
+
+
+def mxfp8_with_every_code(drop):
+    """In each row, all groups but the first lie `drop` exponents lower. Each group holds a 448."""
+    stack = random_stack("mxfp8", 1, 32, 384)
+    codes = stack.codes.view(torch.uint8)
+    codes[:] = torch.randint(256, codes.shape, **seeded(0))
+    codes[codes & 0x7F == 0x7F] = 0
+    codes[..., ::32] = 0x7E
+    stack.scale[:] = 120 - drop
+    stack.scale[..., 0] = 120
+    return stack
+
+
+@pytest.mark.parametrize("drop", range(7))
+def test_mxfp8_to_fp8_changes_only_weights_that_are_tiny_in_their_group(drop, monkeypatch):
+    stack = mxfp8_with_every_code(drop)
+    spec, packed = pack(stack, FRAGMENTS)
+    assert spec.folds_to_fp8
+    want = oracle.matrix(stack, 0).view(32, -1, 32)
+    error = (lanes.decoded(spec, packed, "a8", monkeypatch).view_as(want) - want).abs()
+    peak = want.abs().amax(2, keepdim=True)
+    assert (error <= 2.0**-9 * peak * (drop > 0)).all()
+    assert not error[want.abs() >= 2.0**-8 * peak].any()
+
+
+def test_mxfp8_keeps_16_bits_where_folding_would_lose_more():
+    assert not pack(mxfp8_with_every_code(7), FRAGMENTS)[0].folds_to_fp8
+    small_codes = mxfp8_with_every_code(1)
+    small_codes.codes[0, 3, 32:64] = 1.0
+    assert not pack(small_codes, FRAGMENTS)[0].folds_to_fp8
+
+
+@pytest.mark.parametrize("drop", [15, 16])
+def test_mxfp8_groups_of_zeros_stay_zero_if_they_fold(drop, monkeypatch):
+    stack = mxfp8_with_every_code(drop)
+    stack.codes[..., 32:] = 0.0
+    spec, packed = pack(stack, FRAGMENTS)
+    is_exact = torch.equal(lanes.decoded(spec, packed, "a8", monkeypatch), oracle.matrix(stack, 0))
+    assert is_exact or not spec.folds_to_fp8
+    assert spec.folds_to_fp8 == (drop == 15)

@@ -50,9 +50,9 @@ def test_mxfp4_activations(backend):
 @pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS if backend.target.fp8])
 def test_prefill_is_offered_fp8_activations(backend):
     """Otherwise the cases above would pass without an FP8 product ever running."""
-    storages = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp4", "int4_channel"]
+    storages = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "int4_channel"]
     if backend.portable:  # Hopper's layout keeps 16 bits where scales cannot be folded into FP8 exactly
-        storages += ["mxfp8", "int4_group"]
+        storages += ["int4_group"]
     for storage in storages:
         rig, inputs = ragged(backend, storage, GROUPED)
         assert precisions_of(rig.plan(inputs, GROUPED, "a8"))[0] == "a8", storage

@@ -57,8 +57,8 @@ def _run_in_python(patch):
         for name, value in list(vars(module).items()):
             if isinstance(value, type(ptx.apply)) and name != "apply":
                 patch.setattr(module, name, value.fn)
-    for name in ("_LOWEST_FOLDED", "_INT4_SHORTFALL"):
-        patch.setattr(decode, name, getattr(decode, name).value)
+            elif isinstance(value, gl.constexpr):
+                patch.setattr(module, name, value.value)
     patch.setattr(ptx, "apply", _apply)
     patch.setattr(ptx, "pair_of", lambda value: _packed(torch.stack([value, value], -1)))
     patch.setattr(ptx, "fp16_pair_to_bf16", lambda pair: _packed(_pairs(pair, torch.float16)))

@@ -35,7 +35,7 @@ class StackSpec:
     scale_dtype: str = ""  # of the group scales
     zero_points: bool = False
     bias_dtype: str = ""
-    folds_to_fp8: bool = False  # the layout's FP8 product is exact for these values
+    folds_to_fp8: bool = False  # the layout's FP8 product can take these values
 
     @property
     def bits(self) -> int:

@@ -1,5 +1,7 @@
 """Ranked plans for Hopper's own kernels."""
 
+from dataclasses import replace
+
 from briskmoe.kernels.hopper.limits import PIPELINED_TOKENS, can_stream_rows, ring_stages, tile_widths
 from briskmoe.kernels.specs import DIRECT, GROUPED, PYTORCH_TILE, Plan, StackSpec, Stage, Tile
 from briskmoe.kernels.target import Target, interpreting
@@ -17,6 +19,8 @@ def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
     slots = problem.bucket * problem.top_k
     if path == GROUPED:
         pipelined, mean = _pipelined_plans(problem, target), slots_per_expert(problem)
+        if up.format == "mxfp8":  # its FP8 product is not quite exact, so only a tuned row chooses it
+            pipelined = _pipelined_plans(replace(problem, precision="a16"), target) + pipelined
         if mean > 2 * _MOST_STREAMED_SLOTS or problem.bucket < 16:
             return pipelined
         streamed = _plans(path, streamed_rules.wide(up), streamed_rules.shallow(down, False))

@@ -10,6 +10,7 @@ from briskmoe.kernels.hopper import ptx
 from briskmoe.kernels.packing import fragments
 from briskmoe.kernels.specs import StackSpec
 
+_LARGEST_EXPONENT = gl.constexpr(fragments.LARGEST_EXPONENT)
 _LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
 _INT4_SHORTFALL = gl.constexpr(40)  # after the multiply-add that removes the codes' offset
 scale_words = gluon.constexpr_function(fragments.scale_words)
@@ -23,7 +24,7 @@ def result_factor(stack: StackSpec, precision: str) -> float:
         return 2.0**-6 if precision == "a8" else 0.5
     if stack.element == "int4" and precision == "a16":
         return 2.0**_INT4_SHORTFALL.value
-    return encoding * (2.0**-7 if stack.format == "mxfp8" else 1.0)
+    return encoding * (2.0**-7 if (stack.format, precision) == ("mxfp8", "a16") else 1.0)
 
 
 @gluon.constexpr_function
@@ -134,6 +135,9 @@ def to_fp8(
     """The same eight weights as two words of e4m3, for stacks that fold. Block scales are left out."""
     if STACK.bits == 8:
         quads = (words[HALF], words[2 + HALF])
+        if STACK.format == "mxfp8":
+            exponent = ptx.pick_bytes(scales[HALF], 0, 0x4440 + GROUP) - _LARGEST_EXPONENT
+            quads = [_add_to_exponents(quad, exponent) for quad in quads]
     else:
         word = words[HALF]
         index = word & 0x77777777
@@ -144,6 +148,15 @@ def to_fp8(
         first = _look_up(index, first_tops, scales, GROUP, HALF, STACK)
         quads = (first, _look_up(index >> 16, second_tops, scales, GROUP, HALF, STACK))
     return quads
+
+
+@gluon.jit
+def _add_to_exponents(quad: gl.tensor, exponent: gl.tensor) -> gl.tensor:
+    """Four e4m3 times 2^`exponent`, from -15 to 0. Results below 2^-6 come out up to 2^-7 too small."""
+    lowered = (
+        quad | -0x7F7F7F80
+    ) + exponent * 0x08080808  # 0x80808080: a byte that underflows loses this bit
+    return lowered & (quad | 0x7F7F7F7F) & ptx.pick_bytes(lowered, 0, 0xBA98)
 
 
 @gluon.jit

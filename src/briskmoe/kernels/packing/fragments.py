@@ -16,6 +16,10 @@ from briskmoe.kernels.specs import StackSpec
 STEP = 128  # columns; the codes are padded to a whole number of steps
 LARGEST_EXPONENT = 254  # what a row's largest e8m0 scale becomes
 FP8_SPAN = 11  # e2m1 × 2^-n is an e4m3 number up to this n
+_MXFP8_SPAN = 15  # the exponents of e4m3
+_LEAST_FOLDED_PEAK = (
+    0x48  # 4.0, beside which the 2^-7 that folding can take from a weight is a bf16's rounding
+)
 _SMALLEST_BLOCK_RATIO = 2.0**-30  # the accumulator is divided by block scales, and must not overflow
 
 # The split of a row's columns, and where those axes go after (expert, strip, half, g), for each width.
@@ -85,16 +89,21 @@ def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
 
 
 def folds_to_fp8(spec: StackSpec, plain: PackedStack) -> bool:
-    """Whether the FP8 tensor cores can multiply these values exactly. Meta tensors are taken to be usual."""
+    """Whether the FP8 tensor cores can multiply these values. Meta tensors are taken to be usual."""
     if plain.group_scale is None:
         return spec.element in ("e4m3fn", "int4")
-    if spec.format != "mxfp4" and (spec.format, spec.element) != ("fp8_block", "e4m3fn"):
+    if spec.format != "mxfp4" and spec.element != "e4m3fn":
         return False
     if plain.codes.is_meta:
         return True
     _, relative = _factor(spec, plain.group_scale)
     if spec.format == "fp8_block":
         return bool((relative >= _SMALLEST_BLOCK_RATIO).all())
+    if spec.format == "mxfp8":
+        drop = LARGEST_EXPONENT - relative.int()
+        peak = (plain.codes & 0x7F).unflatten(2, (-1, spec.group)).amax(3)
+        keeps_peak = (drop == 0) | (peak == 0) | (peak - 8 * drop >= _LEAST_FOLDED_PEAK)
+        return bool((keeps_peak & (drop <= _MXFP8_SPAN)).all())
     is_zero = (plain.codes.view(torch.int32) & 0x77777777).unflatten(2, (-1, 4)).amax(3) == 0
     return bool((is_zero | (relative >= LARGEST_EXPONENT - FP8_SPAN)).all())
 
