@@ -18,7 +18,8 @@ _ELEMENTS = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
 _CODE_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
-_WEIGHTS_AT_A_TIME = 1 << 24
+# On a CPU, malloc keeps several batches' worth of freed temporaries. On a GPU, small batches waste launches.
+_WEIGHTS_AT_A_TIME = {"cpu": 1 << 21, "cuda": 1 << 24, "meta": 1 << 62}
 
 
 def layout_for(stack: WeightStack, arch: str | None) -> str:
@@ -89,9 +90,7 @@ def _spec_of(stack: WeightStack, layout: str, bias: torch.Tensor | None) -> Stac
 
 
 def _batches(spec: StackSpec, device: torch.device) -> Iterator[slice]:
-    count = (
-        spec.experts if device.type == "meta" else max(1, _WEIGHTS_AT_A_TIME // (spec.rows * spec.columns))
-    )
+    count = max(1, _WEIGHTS_AT_A_TIME[device.type] // (spec.rows * spec.columns))
     return (slice(first, first + count) for first in range(0, spec.experts, count))
 
 
