@@ -172,11 +172,10 @@ print(briskmoe.explain(experts, 1, 2).path)
     assert result.stdout.split() == [str(32.0**3), "torch"], result.stderr
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("path", ["direct", "small_batch"])
-def test_a_replayed_call_takes_its_own_experts_and_inputs(path):
-    for seed in range(3):  # only the first is worked out
+def test_calls_that_are_alike_take_their_own_experts_and_inputs(kernel_device, path):
+    for seed in range(3):  # on a GPU, all but the first are replayed
         model = random_model("fp8_channel", 3, 288, 160, seed=seed)
         inputs = random_inputs(model, 2, 2, seed=seed)
-        out = run(experts_of(model, device="cuda"), inputs, precision="a16", path=path)
+        out = run(experts_of(model, device=kernel_device), inputs, precision="a16", path=path)
         oracle.assert_rows_match(out.cpu(), oracle.moe(model, inputs))

@@ -1,6 +1,7 @@
 """Each model option, with inputs on which ignoring it would fail."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -139,7 +140,9 @@ def test_static_scales_saturate(tight):
 def test_explain_names_the_plan_that_runs(kernel_device, monkeypatch):
     model = random_model("fp8_channel", 8, 256, 128)
     experts, plans = experts_of(model, device=kernel_device), []
-    monkeypatch.setattr(briskmoe.dispatch, "_runner", lambda _: lambda *call: plans.append(call[2]))
+    kernels = SimpleNamespace(run_moe=lambda *call: plans.append(call[2]), replay_of=lambda *call: None)
+    monkeypatch.setattr(briskmoe.dispatch, "_kernels", lambda _: kernels)
+    monkeypatch.setattr(briskmoe.dispatch, "_replays", {})
     for tokens, options in [
         (1, {}),
         (8, dict(path="grouped")),

@@ -26,7 +26,7 @@ _DIMENSIONS = 7  # of the grid, of a block, and the bytes of shared memory
 class Launched(NamedTuple):
     function: int
     dimensions: list[int]
-    parameters: list[int]  # of 32 or 64 bits; tensor maps are left out
+    parameters: list[int]  # without tensor maps; empty for a prebuilt kernel, which has no PTX
 
 
 launched: list[Launched] = []
@@ -43,9 +43,9 @@ def _on_launch(dimensions, function, parameters):
 
 def _bind(compiled, constant, bind=compiler.bind):
     start = bind(compiled, constant)
-    declarations = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.S)[1].split(",")
-    types = {".u32": ctypes.c_uint32, ".u64": ctypes.c_uint64}
-    _parameter_types[compiled.function] = [types.get(each.split()[1]) for each in declarations]
+    types = {"32": ctypes.c_uint32, "64": ctypes.c_uint64}
+    widths = re.findall(r"^\s*\.param \.[a-z]+(\d*)", compiled.asm.get("ptx", ""), re.M)
+    _parameter_types[compiled.function] = [types.get(width) for width in widths]
     return start
 
 
