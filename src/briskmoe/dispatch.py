@@ -62,7 +62,7 @@ def moe(
     if out is not None and _can_write_into(out, (x, weights, ids, x_scale, expert_map, row_count)):
         result = out
     else:
-        result = torch.empty_like(x, dtype=out_dtype)
+        result = torch.empty_like(x, dtype=out_dtype, memory_format=torch.contiguous_format)
     tokens, top_k = ids.shape
     if tokens == 0 or top_k == 0 or x.is_meta:
         return _deliver(result.zero_(), out)
