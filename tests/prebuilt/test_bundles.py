@@ -38,21 +38,22 @@ def finished(process, status=0):
     return output
 
 
-def build_and_move(folder, env, arch="sm_90"):
+def build_and_move(folder, env, *options, arch="sm_90"):
     (folder / "shapes.csv").write_text(SHAPES)
-    finished(prebuild(folder, "--shapes", folder / "shapes.csv", "--ids", "int32", env=env, arch=arch))
+    finished(
+        prebuild(folder, "--shapes", folder / "shapes.csv", "--ids", "int32", *options, env=env, arch=arch)
+    )
     return (folder / "built").rename(folder / "moved")
 
 
-def serve(bundle, cache, env):
-    return run_helper(
-        "tuning_server", env=env | {"BRISKMOE_PREBUILT": str(bundle), "TRITON_CACHE_DIR": str(cache)}
-    )
+def serve(bundle, cache, env, *options):
+    env = env | {"BRISKMOE_PREBUILT": str(bundle), "TRITON_CACHE_DIR": str(cache)}
+    return run_helper("tuning_server", *options, env=env)
 
 
 @pytest.mark.gpu
 def test_a_bundle_built_without_a_gpu_serves_on_one_and_compiles_nothing(tmp_path, child_env):
-    bundle = build_and_move(tmp_path, child_env, target_of(torch.device("cuda", 0)).arch)
+    bundle = build_and_move(tmp_path, child_env, arch=target_of(torch.device("cuda", 0)).arch)
     shutil.rmtree(tmp_path / "cache")
     report = serve(bundle, tmp_path / "empty", child_env)
     assert report["compiled"] == []
@@ -75,14 +76,19 @@ def test_nothing_compiles_late_after_a_prebuild_or_a_warm_up(tmp_path, child_env
     # The builder's cache spares the time; a kernel that is taken from it still counts as compiled.
     env = child_env | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
     assert run_helper("tuning_server", "warm", env=env)["compiled"] == []
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the bundle is for the idle driver's card")
+def test_a_bundle_serves_what_it_holds_and_names_what_it_lacks(tmp_path, child_env):
+    bundle = build_and_move(tmp_path, child_env, "--max-tokens", 1)
     manifest = json.loads((path := bundle / "sm_90" / "manifest.json").read_text())
     assert all(
         entry["registers"] > 0 and entry["file"].endswith(".cubin") for entry in manifest["kernels"].values()
     )
     missing, _ = manifest["kernels"].popitem()
     path.write_text(json.dumps(manifest))
-    report = serve(bundle, tmp_path / "cache", child_env)
-    assert set(report["compiled"]) == {missing.partition("-")[0]}
+    report = serve(bundle, tmp_path / "cache", child_env, "short")
+    assert manifest["kernels"] and report["compiled"] == [missing.partition("-")[0]]
     assert len(report["warnings"]) == 1 and missing in report["warnings"][0]
 
 

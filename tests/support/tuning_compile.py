@@ -19,7 +19,7 @@ from briskmoe.prebuilt.binaries import resources_of
 from briskmoe.prebuilt.calls import Inputs, LayerCall, RouterCall, meta_weights, problem_of
 from briskmoe.prebuilt.workers import describe
 
-LAYER = Shape("fp8_channel", 6144, 512, 257, 9, precision="a8")
+LAYER = Shape("fp8_channel", 6144, 512, 257, 8, precision="a8")
 GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=Activation("swiglu"), bias_dtype="bfloat16")
 PREFILL = 8192
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*)")

@@ -1,6 +1,6 @@
 """Serves one layer at many batch sizes, and prints how many kernels that compiled.
 
-Run as `python -m support.tuning_server [warm]`. Without a GPU, the idle driver takes the launches.
+Run as `python -m support.tuning_server [warm] [short]`. Without a GPU, the idle driver takes the launches.
 """
 
 import json
@@ -20,7 +20,7 @@ LAYER = Shape("fp8_channel", 256, 128, experts=8, top_k=8)
 TOKENS = (1, 2, 3, 8, 15, 16, 17, 33, 100, 256, 300, 1000, 1025, 4096, 4097, 10_000, 40_000)
 
 
-def serve(warm):
+def serve(warm, token_counts):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         idle_driver.install()
@@ -30,7 +30,7 @@ def serve(warm):
         briskmoe.warm_up(layer, LAYER.top_k, ids_dtype=torch.int32)
     compiled, errors = [], []
     triton.knobs.compilation.listener = lambda src, **details: compiled.append(src.name)
-    for tokens in TOKENS:
+    for tokens in token_counts:
         x, weights, ids = synthetic.random_batch(LAYER, tokens + 1, device)
         batch = x[1:], weights[1:], ids[1:]  # the routing tensors start off a 16-byte boundary
         result = briskmoe.fused_moe(batch[0], layer, *batch[1:])
@@ -44,5 +44,5 @@ def serve(warm):
 if __name__ == "__main__":
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        report = serve("warm" in sys.argv)
+        report = serve("warm" in sys.argv, TOKENS[:1] if "short" in sys.argv else TOKENS)
     print(json.dumps(report | {"warnings": [str(warning.message) for warning in caught]}))
