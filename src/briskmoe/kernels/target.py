@@ -19,6 +19,11 @@ class Target:
         return self.arch.startswith("gfx")
 
     @property
+    def is_hopper(self) -> bool:
+        """The interpreter is not one: it runs only the portable kernels."""
+        return self.arch == "sm_90" and not interpreting()
+
+    @property
     def lanes(self) -> int:
         """Threads in a warp, which AMD calls a wave."""
         return 64 if self.is_amd else 32

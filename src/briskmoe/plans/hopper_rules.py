@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from briskmoe.kernels.hopper.limits import PIPELINED_TOKENS, can_stream_rows, ring_stages, tile_widths
 from briskmoe.kernels.specs import DIRECT, GROUPED, PYTORCH_TILE, Plan, StackSpec, Stage, Tile
-from briskmoe.kernels.target import Target, interpreting
+from briskmoe.kernels.target import Target
 from briskmoe.plans import streamed_rules
 from briskmoe.plans.problem import DenseProblem, MoeProblem
 from briskmoe.plans.ranking import pairs, slots_per_expert
@@ -44,14 +44,9 @@ def dense_plans(problem: DenseProblem, path: str, target: Target) -> list[Plan]:
     if path != GROUPED:
         tiles = streamed_rules.dense(stack, problem.bucket, target) if can_stream_rows(stack, target) else []
         return [Plan(path, stage) for stage in _in_16_bits(tiles)]
-    is_hopper = target.arch == "sm_90" and not interpreting()
-    fits = (stack.format, stack.element) == (
-        "fp8_channel",
-        "e4m3fn",
-    ) and stack.rows % 16 == stack.columns % 16 == 0
-    return (
-        [Plan(path, Stage("a8", PYTORCH_TILE))] if is_hopper and fits and problem.precision != "a16" else []
-    )
+    is_fp8 = (stack.format, stack.element) == ("fp8_channel", "e4m3fn") and problem.precision != "a16"
+    fits = target.is_hopper and stack.rows % 16 == stack.columns % 16 == 0
+    return [Plan(path, Stage("a8", PYTORCH_TILE))] if is_fp8 and fits else []
 
 
 def _plans(path: str, ups: list[Tile], downs: list[Tile]) -> list[Plan]:

@@ -89,9 +89,8 @@ def _overwritten_operands(code: dict[int, _Instruction]) -> Iterator[str]:
         seen.add(state)
         instruction, groups = code[state[0]], state[1]
         if "GMMA" in instruction.name:
-            found = re.match(
-                r"R\d+, R(\d+)", instruction.operands
-            )  # an empty group's product has no operands
+            # An empty group's product has no operands.
+            found = re.match(r"R\d+, R(\d+)", instruction.operands)
             used = groups[-1].union(_written(instruction), _run_of("R", int(found[1]), 4) if found else ())
             groups = (*groups[-8:-1], used, *[nothing] * ("gsb0" in instruction.operands))
         elif instruction.name.startswith("WARPGROUP.DEPBAR"):

@@ -80,9 +80,8 @@ def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scale: gl.tensor) -> gl.ten
     """(code − 8) × scale, rounded once. As a subnormal bf16, a nibble in the lowest byte needs no shift."""
     codes = (word >> PAIR // 2 * 8) & 0x000F000F << PAIR % 2 * 4
     slope = ptx.multiply_pairs(scale, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
-    offset = ptx.multiply_pairs(
-        scale, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000
-    )  # 0x80008000: minus
+    # The last term is 0x80008000, the two signs.
+    offset = ptx.multiply_pairs(scale, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000)
     return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", codes, slope, offset)
 
 
@@ -153,9 +152,8 @@ def to_fp8(
 @gluon.jit
 def _add_to_exponents(quad: gl.tensor, exponent: gl.tensor) -> gl.tensor:
     """Four e4m3 times 2^`exponent`, from -15 to 0. Results below 2^-6 come out up to 2^-7 too small."""
-    lowered = (
-        quad | -0x7F7F7F80
-    ) + exponent * 0x08080808  # 0x80808080: a byte that underflows loses this bit
+    # The mask is 0x80808080: a byte that underflows loses that bit.
+    lowered = (quad | -0x7F7F7F80) + exponent * 0x08080808
     return lowered & (quad | 0x7F7F7F7F) & ptx.pick_bytes(lowered, 0, 0xBA98)
 
 

@@ -2,7 +2,7 @@
 
 from briskmoe.kernels.packing.fragments import STEP, scale_words
 from briskmoe.kernels.specs import FRAGMENTS, GROUPED, StackSpec, Tile
-from briskmoe.kernels.target import Target, interpreting
+from briskmoe.kernels.target import Target
 
 PIPELINED_TOKENS = (16, 32, 64, 96, 128, 160)
 _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load and the next one's first result
@@ -14,9 +14,8 @@ def is_pipelined(stack: StackSpec, path: str, tile: Tile) -> bool:
 
 def can_stream_rows(stack: StackSpec, target: Target) -> bool:
     """Whether a dense matrix can be read in the row-major layout, which PyTorch's product needs."""
-    is_hopper = target.arch == "sm_90" and not interpreting()
     return (
-        is_hopper
+        target.is_hopper
         and stack.bits == 8
         and stack.group in (0, STEP)
         and stack.rows % 32 == stack.columns % 32 == 0
@@ -44,9 +43,8 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     loaded = steps * step + (tile.stages * (terms + 3) if summed_slots else terms)
     decoding = 6 + steps if stack.bits == 4 else 0
     needed = -(-(loaded + decoding + 6 * strips * blocks + 28) // 8) * 8
-    return (
-        512 // (512 // needed) & -8 if needed <= 256 else needed
-    )  # as many as the same number of warps leaves
+    # As many as the same number of warps leaves.
+    return 512 // (512 // needed) & -8 if needed <= 256 else needed
 
 
 def tile_widths(tokens: int) -> tuple[int, int, int]:

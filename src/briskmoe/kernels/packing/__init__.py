@@ -1,10 +1,10 @@
 """Plain weights into the layout that a GPU's kernels read, and back. No value changes."""
 
 import dataclasses
-from collections.abc import Iterator
 
 import torch
 
+from briskmoe.formats.chunks import expert_chunks
 from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.kernels.packing import fragments, rows
@@ -18,8 +18,6 @@ _ELEMENTS = {
     torch.float8_e4m3fnuz: "e4m3fnuz",
 }
 _CODE_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
-# On a CPU, malloc keeps several batches' worth of freed temporaries. On a GPU, small batches waste launches.
-_WEIGHTS_AT_A_TIME = {"cpu": 1 << 21, "cuda": 1 << 24, "meta": 1 << 62}
 
 
 def layout_for(stack: WeightStack, arch: str | None) -> str:
@@ -33,7 +31,9 @@ def pack(
     spec, device = _spec_of(stack, layout, bias), torch.device(device or stack.codes.device)
     whole: list[torch.Tensor | None] = []
     folds = layout == FRAGMENTS
-    for experts in _batches(spec, device):
+    # On a CPU, malloc keeps several chunks' worth of freed temporaries. On a GPU, small ones waste launches.
+    copies = 8 if device.type == "cpu" else 1
+    for experts in expert_chunks(spec.experts, copies * spec.rows * spec.columns, device):
         plain = _plain(spec, stack, experts, device)
         part = _LAYOUTS[layout].pack(spec, plain)
         folds = folds and fragments.folds_to_fp8(spec, plain)
@@ -87,11 +87,6 @@ def _spec_of(stack: WeightStack, layout: str, bias: torch.Tensor | None) -> Stac
         zero_points=stack.zero_point is not None,
         bias_dtype="" if bias is None else dtype_name(bias.dtype),
     )
-
-
-def _batches(spec: StackSpec, device: torch.device) -> Iterator[slice]:
-    count = max(1, _WEIGHTS_AT_A_TIME[device.type] // (spec.rows * spec.columns))
-    return (slice(first, first + count) for first in range(0, spec.experts, count))
 
 
 def _plain(spec: StackSpec, stack: WeightStack, experts: slice, device: torch.device) -> PackedStack:

@@ -17,9 +17,7 @@ STEP = 128  # columns; the codes are padded to a whole number of steps
 LARGEST_EXPONENT = 254  # what a row's largest e8m0 scale becomes
 FP8_SPAN = 11  # e2m1 × 2^-n is an e4m3 number up to this n
 _MXFP8_SPAN = 15  # the exponents of e4m3
-_LEAST_FOLDED_PEAK = (
-    0x48  # 4.0, beside which the 2^-7 that folding can take from a weight is a bf16's rounding
-)
+_LEAST_FOLDED_PEAK = 0x48  # 4.0, beside which the 2^-7 that folding can take is a bf16's rounding
 _SMALLEST_BLOCK_RATIO = 2.0**-30  # the accumulator is divided by block scales, and must not overflow
 
 # The split of a row's columns, and where those axes go after (expert, strip, half, g), for each width.

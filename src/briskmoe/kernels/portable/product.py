@@ -1,7 +1,7 @@
 """One product of a layer on the row-major layout: find the rows, multiply, finish."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -61,13 +61,8 @@ def _kernels(product: Product, target: Target) -> list[tuple[Kernel, int]]:
     first = Kernel(_product, multiplying, target, tile.warps, tile.stages)
     if tile.split == 1:
         return [(first, 1)]
-    return [
-        (first, tile.split),
-        (
-            Kernel(_product, _Pass(product, units, target.is_amd, chiplets, False, True), target, tile.warps),
-            1,
-        ),
-    ]
+    finishing = replace(multiplying, multiplies=False, finishes=True)
+    return [(first, tile.split), (Kernel(_product, finishing, target, tile.warps), 1)]
 
 
 @triton.jit
