@@ -71,7 +71,7 @@ def moe(
         weights.contiguous() if weights.dtype is torch.float32 else weights.float().contiguous(),
         ids.contiguous(),
         result,
-        None if x_scale is None else _row_scales(x_scale),
+        _row_scales(x_scale),
         None if expert_map is None else expert_map.contiguous(),
         None if row_count is None else _count(row_count, tokens),
     )

@@ -117,13 +117,14 @@ def to_bf16(
     words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
 ) -> gl.tuple:
     """The same pairs, times their group's scale."""
-    pairs = widen(words, HALF, STACK)
     if STACK.element == "int4" and len(scales) > 0:
         pairs = ()
         for j in gl.static_range(4):
             pairs += (_scale_int4(words[HALF], j, _multiplier(scales, GROUP, HALF, STACK)),)
-    elif STACK.bits == 8 or len(scales) > 0:
-        pairs = [ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK)) for pair in pairs]
+    else:
+        pairs = widen(words, HALF, STACK)
+        if STACK.bits == 8 or len(scales) > 0:
+            pairs = [ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK)) for pair in pairs]
     return pairs
 
 
