@@ -75,13 +75,16 @@ def random_weights(shape: Shape, device: Device) -> Experts | LinearWeight:
 
 
 def random_batch(
-    shape: Shape, tokens: int, device: Device
+    shape: Shape, tokens: int, device: Device, *, is_uneven: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Activations, routing weights and int32 ids.
 
-    An expert beyond a multiple of 8, as in 257, is taken to be a shared one that every token uses.
+    With `is_uneven`, a few experts are many times as popular as the rest. An expert beyond a multiple of 8,
+    as in 257, is taken to be a shared one that every token uses.
     """
     logits = torch.randn(tokens, max(shape.experts, shape.top_k), device=device)
+    if is_uneven:
+        logits += torch.randn_like(logits[0])
     if shape.experts % 8 == 1 and shape.top_k > 1:
         # Another id in each batch, so that the shared expert does not stay in the cache between calls.
         logits[:, int(torch.randint(shape.experts, ()))] = logits.amax(1) + 0.1

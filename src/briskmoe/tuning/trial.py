@@ -21,6 +21,7 @@ ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 row
 WORST_ROW_FACTOR = 3  # the worst of thousands of rows lies further out than their mean
 ROUNDS = 5
 _COLD_BYTES = 512 << 20
+_LEAST_UNEVEN_BUCKET = 8  # between shorter calls, the popular experts would stay in the cache
 _ROUND_BYTES = 4 << 30  # about a millisecond, beside which launching the graph does not count
 
 
@@ -29,14 +30,19 @@ class WrongResult(Exception):
 
 
 class Trial:
-    """One random layer, one long batch and its exact result. Every bucket uses slices of that batch."""
+    """One random layer, one long batch and its exact result. Every bucket uses slices of that batch.
+
+    Its first half is routed evenly and its second unevenly, since the best plan for one can be poor for the
+    other. The timed calls take turns at them.
+    """
 
     def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
         torch.manual_seed(0)
         self.shape, self.target, self.device = shape, target, device
         tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
         matrices = random_matrices(shape, device)
-        x, routing_weights, ids = random_batch(shape, tokens, device)
+        halves = (random_batch(shape, tokens, device, is_uneven=is_uneven) for is_uneven in (False, True))
+        x, routing_weights, ids = map(torch.cat, zip(*halves))
         self.exact = _exact(shape, matrices, x, routing_weights, ids)
         self.norms = self.exact.norm(dim=1)
         self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
@@ -49,16 +55,21 @@ class Trial:
         ragged = bucket // 2 + 1  # the bucket's shortest batch
         out[: bucket + 1].fill_(math.nan)
         self._run(plan, 0, self._slice(0, ragged))
-        self._check(plan, ragged)
+        self._check(plan, [0], ragged)
         if not out[ragged : bucket + 1].isnan().all():
             raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
 
         weight_bytes = self.expert_bytes * min(self.shape.experts, bucket * self.shape.top_k)
-        calls = min(calls_per_round(bucket), len(out) // bucket, max(_ROUND_BYTES // weight_bytes, 2))
-        out[: calls * bucket].fill_(math.nan)
-        batches = [(plan, call, self._slice(call * bucket, bucket)) for call in range(calls)]
+        calls = min(
+            calls_per_round(bucket), len(out) // bucket, 2 * max(_ROUND_BYTES // weight_bytes // 2, 1)
+        )
+        halves = 2 if bucket >= _LEAST_UNEVEN_BUCKET else 1
+        starts = [call % halves * (len(out) // 2) + call // halves * bucket for call in range(calls)]
+        batches = [(plan, call, self._slice(start, bucket)) for call, start in enumerate(starts)]
+        for *_, batch in batches:
+            batch.out.fill_(math.nan)
         timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
-        self._check(plan, calls * bucket)
+        self._check(plan, starts, bucket)
         return timing.microseconds
 
     def _slice(self, start: int, tokens: int) -> Batch:
@@ -67,13 +78,14 @@ class Trial:
     def _run(self, plan: Plan, call: int, batch: Batch) -> None:
         run_plan(self.copies[call % len(self.copies)], batch, plan, self.target)
 
-    def _check(self, plan: Plan, rows: int) -> None:
+    def _check(self, plan: Plan, starts: list[int], tokens: int) -> None:
+        rows = (torch.tensor(starts)[:, None] + torch.arange(tokens)).flatten().to(self.device)
         bound = max(ERROR_BOUNDS[stage.precision] for stage in (plan.up, plan.down) if stage)
-        errors, norms = (self.batch.out[:rows] - self.exact[:rows]).norm(dim=1), self.norms[:rows]
+        errors, norms = (self.batch.out[rows] - self.exact[rows]).norm(dim=1), self.norms[rows]
         worst, overall = torch.stack([(errors / norms).max(), errors.norm() / norms.norm()]).tolist()
         if not worst <= WORST_ROW_FACTOR * bound:
             raise WrongResult(f"a row is off by {worst:.3g}; the bound is {WORST_ROW_FACTOR * bound:.3g}")
-        if rows >= 32 and overall > bound:
+        if len(rows) >= 32 and overall > bound:
             raise WrongResult(f"the result is off by {overall:.3g}; the bound is {bound}")
 
 
