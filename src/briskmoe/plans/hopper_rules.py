@@ -23,7 +23,7 @@ def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
             pipelined = _pipelined_plans(replace(problem, precision="a16"), target) + pipelined
         if mean > 2 * _MOST_STREAMED_SLOTS or problem.bucket < 16:
             return pipelined
-        streamed = _plans(path, streamed_rules.wide(up), streamed_rules.shallow(down, False))
+        streamed = _plans(path, streamed_rules.wide(up), streamed_rules.by_expert(down, False))
         return streamed + pipelined if mean <= _MOST_STREAMED_SLOTS else pipelined + streamed
     by_token = streamed_rules.by_token(down, problem.bucket, problem.top_k, target)
     if path == DIRECT:
@@ -34,8 +34,8 @@ def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
         is_sparse = slots_per_expert(problem) <= _MOST_NARROW_SLOTS
         narrow, wide = streamed_rules.narrow(up, 2, slots, target)[:2] * is_sparse, streamed_rules.wide(up)
         ups = narrow + wide[:1] if narrow and (up.bits == 4 or problem.bucket <= 4) else wide + narrow[:1]
-        downs = streamed_rules.shallow(down, is_sparse)
-        downs = by_token[:2] + downs[:1] if problem.bucket <= 2 else downs + by_token[:1] * is_sparse
+        downs = streamed_rules.by_expert(down, is_sparse)
+        downs = by_token[:2] + downs if problem.bucket <= 2 else downs + by_token[:1] * is_sparse
     return _plans(path, ups, downs)
 
 
@@ -67,7 +67,7 @@ def _pipelined_plans(problem: MoeProblem, target: Target) -> list[Plan]:
     ]
     sizes = sorted(PIPELINED_TOKENS, key=lambda tokens: sum(_cost(load, tokens) for load in loads))
     plans = []
-    for tokens in sizes[: 1 if problem.bucket <= 32 else 3]:
+    for tokens in sizes[: 1 if problem.bucket <= 32 and mean < 16 else 4]:
         first = _pipelined(up, _precisions(up, problem)[0], tokens, target)
         # With few tokens, 16 bits for the down product can cost less than the launch that rounds to 8.
         for precision in _precisions(down, problem)[: 2 if tokens <= 32 else 1]:

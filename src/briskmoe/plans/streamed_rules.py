@@ -24,12 +24,13 @@ def wide(stack: StackSpec) -> list[Tile]:
     return [_tile(stack, 8, strips, 4, split, size) for strips, split, size in shapes]
 
 
-def shallow(stack: StackSpec, is_sparse: bool) -> list[Tile]:
-    """For a down product of one expert, whose few columns are not worth dividing."""
-    tiles = [_tile(stack, 8, 2, 4, 1, 2)]
+def by_expert(stack: StackSpec, is_sparse: bool) -> list[Tile]:
+    """For a down product of one expert. With many columns undivided, the last programs would run alone."""
+    whole = [_tile(stack, 8, 2, 4, 1, 2)]
     if stack.bits == 4:
-        tiles += [_tile(stack, 8, 4, 4, 1, 4), *[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse]
-    return tiles
+        whole += [_tile(stack, 8, 4, 4, 1, 4), *[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse]
+    divided = wide(stack)[:2] if steps_of(stack) >= 8 else []
+    return divided + whole if steps_of(stack) >= 16 else whole + divided
 
 
 def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[Tile]:
