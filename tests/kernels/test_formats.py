@@ -82,8 +82,8 @@ def test_the_extremes_of_the_candidate_tiles(backend, storage, path):
 @pytest.mark.parametrize(("storage", "inter"), [("fp8_channel", 128), ("int4_group", 256)])
 def test_every_width_of_a_grouped_tile(storage, inter, tokens):
     """Each width is code of its own. ptxas once broke one of them, in 16-bit down products of few steps."""
-    model = random_model(storage, experts=12, hidden=512, inter=inter)
-    counts = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 97, 128, 129, 160])
+    model = random_model(storage, experts=13, hidden=512, inter=inter)
+    counts = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 81, 97, 128, 129, 160])
     inputs = random_inputs(model, int(counts.sum()), top_k=1)
     inputs.ids[:, 0] = torch.repeat_interleave(counts)
     rig = Rig(MAIN, model)

@@ -38,7 +38,14 @@ def _logic(a, b, c, table):
     return result
 
 
+def _dot(a, b, c, bits):
+    """Of the `bits`-wide parts of `a` with the lowest bytes of `b`."""
+    return c + sum((a >> bits * at & 2**bits - 1) * (b >> 8 * at & 255) for at in range(32 // bits))
+
+
 _INSTRUCTIONS = {
+    "dp4a.u32.u32": lambda a, b, c: _dot(a, b, c, 8),
+    "dp2a.lo.u32.u32": lambda a, b, c: _dot(a, b, c, 16),
     "prmt.b32": _permute,
     "lop3.b32": lambda a, b, c, table: _logic(a, b, c, int(table)),
     "mul.rn.bf16x2": lambda a, b: _packed(_pairs(a) * _pairs(b)),

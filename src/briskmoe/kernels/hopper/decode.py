@@ -136,7 +136,7 @@ def to_fp8(
     if STACK.bits == 8:
         quads = (words[HALF], words[2 + HALF])
         if STACK.format == "mxfp8":
-            exponent = ptx.pick_bytes(scales[HALF], 0, 0x4440 + GROUP) - _LARGEST_EXPONENT
+            exponent = ptx.byte_of(scales[HALF], GROUP) - _LARGEST_EXPONENT
             quads = [_add_to_exponents(quad, exponent) for quad in quads]
     else:
         word = words[HALF]
@@ -146,7 +146,7 @@ def to_fp8(
             ptx.pick_bytes(word * 16, word, 0xFBEA),
         )
         first = _look_up(index, first_tops, scales, GROUP, HALF, STACK)
-        quads = (first, _look_up(index >> 16, second_tops, scales, GROUP, HALF, STACK))
+        quads = (first, _look_up(ptx.upper_half(index), second_tops, scales, GROUP, HALF, STACK))
     return quads
 
 
@@ -170,7 +170,7 @@ def _look_up(
     """Four nibbles as e4m3, from their low bits and from a byte mask of their top bits."""
     if STACK.element == "e2m1":
         # The eight magnitudes, with the group's exponent added to all but zero. Lower groups hold only zeros.
-        exponent = ptx.pick_bytes(scales[HALF], 0, 0x4440 + GROUP) - _LOWEST_FOLDED
+        exponent = ptx.byte_of(scales[HALF], GROUP) - _LOWEST_FOLDED
         quad = ptx.pick_bytes(exponent * 0x08080800 + 0x14100800, exponent * 0x08080808 + 0x24201C18, index)
         quad = ptx.apply("lop3.b32 $0, $1, $2, 0x80808080, 0xF8;", quad, tops, tops)
     else:

@@ -47,10 +47,10 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     return 512 // (512 // needed) & -8 if needed <= 256 else needed
 
 
-def tile_widths(tokens: int) -> tuple[int, int, int]:
+def tile_widths(tokens: int) -> tuple[int, ...]:
     """A pipelined tile's slots are rounded up to the first of these that holds them."""
-    narrower = {16: (16, 16), 32: (16, 32), 64: (16, 32), 96: (48, 64), 128: (64, 96), 160: (96, 128)}[tokens]
-    return narrower[0], narrower[1], tokens
+    narrower = {16: (), 32: (16,), 64: (16, 32), 96: (32, 64, 80), 128: (64, 96), 160: (96, 128)}[tokens]
+    return *narrower, tokens
 
 
 def ring_stages(stack: StackSpec, precision: str, tokens: int, depth: int, target: Target) -> int:

@@ -112,6 +112,18 @@ def pick_bytes(low: gl.tensor, high: gl.tensor, selectors: gl.tensor) -> gl.tens
 
 
 @gluon.jit
+def byte_of(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """As a dot product, which runs beside the bit operations that limit decoding."""
+    return apply("dp4a.u32.u32 $0, $1, $2, $3;", word, 1 << 8 * INDEX, 0)
+
+
+@gluon.jit
+def upper_half(word: gl.tensor) -> gl.tensor:
+    """Also as a dot product."""
+    return apply("dp2a.lo.u32.u32 $0, $1, $2, $3;", word, 0x100, 0)
+
+
+@gluon.jit
 def multiply_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return apply("mul.rn.bf16x2 $0, $1, $2;", a, b, b)
 

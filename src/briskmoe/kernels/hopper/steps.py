@@ -1,0 +1,175 @@
+"""One step of a consumer's tile. Each warp decodes one strip while the tensor cores have the other.
+
+A step's state is (first strip, second strip, the first's decoded weights, stage, phase), and a strip is
+(its sums for each piece of the tile, their unit). A product that outlasted its step would serialize them all.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from briskmoe.kernels.compiler import barrier
+from briskmoe.kernels.hopper import ptx
+from briskmoe.kernels.hopper.operand import as_matrix, block_scales, decode_strip, load_strip
+from briskmoe.kernels.hopper.ring import Ring, advance, members_of, piece_count, piece_size, piece_start
+from briskmoe.kernels.specs import Product
+
+
+@gluon.constexpr_function
+def _parts(product: Product) -> int:
+    return product.tile.depth // (128 if product.precision == "a8" else 64)
+
+
+@gluon.jit
+def times_rows(sums: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return (
+        sums * gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
+    )
+
+
+@gluon.jit
+def piece_of(
+    buffers: gl.tuple, stage: gl.tensor, WIDTH: gl.constexpr, PIECE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return members_of(buffers, stage, piece_start(WIDTH, PIECE), piece_size(WIDTH, PIECE))
+
+
+@gluon.jit
+def _start_products(
+    weights: gl.tensor, ring: Ring, stage: gl.tensor, sums: gl.tuple, WIDTH: gl.constexpr, PART: gl.constexpr
+) -> gl.tuple:
+    COLUMNS: gl.constexpr = weights.shape[1]
+    pending = ()
+    for piece in gl.static_range(len(sums)):
+        a = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[piece].type.layout, COLUMNS // 32), True)
+        b = piece_of(ring.tokens, stage, WIDTH, piece).slice(PART * COLUMNS, COLUMNS, 1).permute((1, 0))
+        pending += (warpgroup_mma(a, b, sums[piece], is_async=True),)
+    return pending
+
+
+@gluon.jit
+def _await_sums(pending: gl.tuple, LATER: gl.constexpr) -> gl.tuple:
+    """`LATER` products were started after these, and may go on."""
+    if len(pending) == 1:
+        sums = (warpgroup_mma_wait(LATER, deps=pending),)
+    else:
+        sums = warpgroup_mma_wait(LATER, deps=pending)
+    return sums
+
+
+@gluon.jit
+def release(ring: Ring, stage: gl.tensor, is_held: gl.tensor) -> None:
+    barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(ring.emptied.index(stage), pred=is_held)
+
+
+@gluon.jit
+def in_units_of_step(
+    strip: gl.tuple, ring: Ring, stage: gl.tensor, STRIP: gl.constexpr, SIDE: gl.constexpr, P: gl.constexpr
+) -> gl.tuple:
+    """FP8 sums are kept in units of the latest block's scale, which saves a second accumulator."""
+    sums, unit = strip
+    if P.stack.format == "fp8_block" and P.precision == "a8":
+        scale = gl.convert_layout(block_scales(ring, stage, STRIP, SIDE), unit.type.layout, True)
+        strip = ([times_rows(piece_sums, unit / scale) for piece_sums in sums], scale)
+    return strip
+
+
+@gluon.jit
+def multiply_step(
+    state: gl.tuple,
+    ring: Ring,
+    has_previous: gl.tensor,
+    IS_LAST: gl.constexpr,
+    WIDTH: gl.constexpr,
+    SIDE: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tuple:
+    """After a tile's last step, all of its stages but that one have been released."""
+    if P.stack.bits == 4:
+        state = _step_loading_ahead(state, ring, has_previous, IS_LAST, WIDTH, SIDE, P)
+    else:
+        state = _step_loading_late(state, ring, IS_LAST, WIDTH, SIDE, P)
+    return state
+
+
+@gluon.jit
+def _step_loading_late(
+    state: gl.tuple,
+    ring: Ring,
+    IS_LAST: gl.constexpr,
+    WIDTH: gl.constexpr,
+    SIDE: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tuple:
+    """Wide codes leave no registers to load ahead, and few stages, which must be released at once."""
+    PIECES: gl.constexpr = piece_count(WIDTH)
+    first, second, decoded, stage, phase = state
+    following, following_phase = advance(stage, phase, P)
+    second_pending = ()
+    for part in gl.static_range(_parts(P)):
+        first_pending = _start_products(as_matrix(decoded, P), ring, stage, first[0], WIDTH, part)
+        ptx.keep_order()
+        if part == 0:
+            second = in_units_of_step(second, ring, stage, 1, SIDE, P)
+        else:
+            second = (_await_sums(second_pending, PIECES), second[1])
+        weights = as_matrix(decode_strip(load_strip(ring, stage, 1, part, SIDE, P), part, P), P)
+        second_pending = _start_products(weights, ring, stage, second[0], WIDTH, part)
+        first = (_await_sums(first_pending, PIECES), first[1])
+        if part + 1 < _parts(P):
+            decoded = decode_strip(load_strip(ring, stage, 0, part + 1, SIDE, P), part + 1, P)
+        elif not IS_LAST:
+            mbarrier.wait(ring.filled.index(following), following_phase)
+            first = in_units_of_step(first, ring, following, 0, SIDE, P)
+            decoded = decode_strip(load_strip(ring, following, 0, 0, SIDE, P), 0, P)
+            ptx.keep_order()
+    second = (_await_sums(second_pending, 0), second[1])
+    if not IS_LAST:
+        release(ring, stage, True)
+    return first, second, decoded, following, following_phase
+
+
+@gluon.jit
+def _step_loading_ahead(
+    state: gl.tuple,
+    ring: Ring,
+    has_previous: gl.tensor,
+    IS_LAST: gl.constexpr,
+    WIDTH: gl.constexpr,
+    SIDE: gl.constexpr,
+    P: gl.constexpr,
+) -> gl.tuple:
+    """Decoding nibbles sets the pace, so loads and barriers are put where it need not wait for them."""
+    PIECES: gl.constexpr = piece_count(WIDTH)
+    first, second, decoded, stage, phase = state
+    following, following_phase = advance(stage, phase, P)
+    second_pending = ()
+    for part in gl.static_range(_parts(P)):
+        loaded = load_strip(ring, stage, 1, part, SIDE, P)
+        first_pending = _start_products(as_matrix(decoded, P), ring, stage, first[0], WIDTH, part)
+        if part + 1 < _parts(P):
+            ahead = load_strip(ring, stage, 0, part + 1, SIDE, P)
+            ptx.keep_order()
+        else:
+            release(ring, gl.where(stage == 0, P.tile.stages, stage) - 1, has_previous)
+            if IS_LAST:
+                ptx.keep_order()
+            else:
+                mbarrier.wait(ring.filled.index(following), following_phase)
+                ahead = load_strip(ring, following, 0, 0, SIDE, P)
+        if part > 0:
+            second = (_await_sums(second_pending, PIECES), second[1])
+        weights = as_matrix(decode_strip(loaded, part, P), P)
+        second_pending = _start_products(weights, ring, stage, second[0], WIDTH, part)
+        first = (_await_sums(first_pending, PIECES), first[1])
+        if part + 1 < _parts(P):
+            decoded = decode_strip(ahead, part + 1, P)
+        elif not IS_LAST:
+            decoded = decode_strip(ahead, 0, P)
+            ptx.keep_order()
+    return first, (_await_sums(second_pending, 0), second[1]), decoded, following, following_phase
