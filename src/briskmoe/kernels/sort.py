@@ -1,4 +1,4 @@
-"""A counting sort of slots by expert, in two launches.
+"""A counting sort of slots by expert, in two launches, or in one where a single program takes all slots.
 
 Slots of one expert come in no fixed order. No result depends on it: a product treats each row alike.
 """
@@ -41,7 +41,8 @@ def sort_slots(routing: Routing, experts: int, top_k: int, tile_tokens: int, tar
     blocks = min(-(-slots // sort.width), _MOST_BLOCKS)
     shapes = (slots, slots, (most_tiles(slots, experts, tile_tokens), 4), 1, (blocks, sort.bins))
     order = Order(*(routing.ids.new_empty(shape, dtype=torch.int32) for shape in shapes))
-    launch(count, (blocks, 1), routing, order)
+    if blocks > 1:
+        launch(count, (blocks, 1), routing, order)
     launch(scatter, (blocks, 1), routing, order, tile_tokens)
     return order
 
@@ -69,10 +70,13 @@ def _count(routing: Routing, order: Order, S: tl.constexpr) -> None:
 @triton.jit
 def _scatter(routing: Routing, order: Order, tile_tokens: tl.tensor, S: tl.constexpr) -> None:
     BINS: tl.constexpr = S.bins
-    if S.dependent:
+    block, blocks = tl.program_id(0), tl.num_programs(0)
+    if blocks == 1:
+        _count(routing, order, S)
+        tl.debug_barrier()
+    elif S.dependent:
         gdc_launch_dependents()  # before the wait, so that the input is prepared beside both launches
         gdc_wait()
-    block, blocks = tl.program_id(0), tl.num_programs(0)
     bins = tl.arange(0, BINS)
     total = tl.zeros([BINS], tl.int32)
     earlier = tl.zeros([BINS], tl.int32)
