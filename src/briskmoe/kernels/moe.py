@@ -134,9 +134,7 @@ class _Schedule:
                 for_fragments=self.permutes,
                 beside_sort=order is not None,
             )
-        hidden = empty_activations(
-            out, routing.slots, spec.up.outputs, self.hidden_precision, target, self.hidden_groups
-        )
+        hidden = self._intermediate(routing.slots, spec.up.outputs, out)
         hidden_scale = layer.intermediate_scale if self.hidden_precision == "a8" else None
         self.up(x, layer.up, routing, order, hidden, hidden_scale)
         del x  # its memory can hold the results
@@ -152,6 +150,11 @@ class _Schedule:
             self.down(hidden, layer.down, routing, order, Activations(results), None)
             positions = order if self.sorts_results else None
             combine(results, routing, positions, out, spec.up.experts, not spec.weight_on_input, target)
+
+    def _intermediate(self, slots: int, columns: int, out: torch.Tensor) -> Activations:
+        if self.permutes and slots * columns <= out.numel():  # nothing else uses `out` until the sum
+            return Activations(out.view(torch.bfloat16).view(-1)[: slots * columns].view(slots, columns))
+        return empty_activations(out, slots, columns, self.hidden_precision, self.target, self.hidden_groups)
 
 
 _schedule = functools.cache(_Schedule)
