@@ -14,7 +14,7 @@ FP8_UNITS = [f"{format} grouped" for format in ("fp8_tensor", "fp8_channel", "fp
 INSTRUCTIONS = {
     "gfx942": dict.fromkeys([*FP8_UNITS, "fnuz", "dense grouped"], FP8_MFMA),
     "gfx950": dict.fromkeys(["mxfp8 grouped", "mxfp4 grouped", "a4w4"], SCALED_MFMA),
-    "sm_90": dict.fromkeys(["prefill", "folded mxfp8"], FP8_WGMMA),
+    "sm_90": dict.fromkeys(["prefill", "mxfp8 grouped", "mxfp4 grouped"], FP8_WGMMA),
 }
 
 

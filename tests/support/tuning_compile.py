@@ -25,10 +25,10 @@ PREFILL = 8192
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*)")
 
 
-def launches(shape, path, bucket, target, inputs=None, skipped=None, rank=0):
-    """Those of the rules' choice of this rank on `path`, without the product whose role is `skipped`."""
+def launches(shape, path, bucket, target, inputs=None, skipped=None):
+    """Those of the rules' choice on `path`, without the product whose role is `skipped`."""
     problem = replace(problem_of(shape, meta_weights(shape, target.arch), bucket), path=path)
-    call = LayerCall(shape, bucket, candidates(problem, target)[rank], target, inputs or Inputs())
+    call = LayerCall(shape, bucket, candidates(problem, target)[0], target, inputs or Inputs())
     return [launch for launch in call.launches() if not skipped or role_of(launch) != skipped]
 
 
@@ -57,9 +57,6 @@ def cases(target, paths):
         )
     options = Inputs(torch.float16, torch.int64, torch.int32, row_count=True)
     yield "options", launches(GPT_OSS, GROUPED, buckets[GROUPED], target, options, skipped="down")
-    if target.arch == "sm_90":
-        mxfp8 = replace(LAYER, format="mxfp8", element="", scale_dtype="")
-        yield "folded mxfp8", launches(mxfp8, GROUPED, 32, target, skipped="down", rank=-1)
     if target.is_amd:
         yield "a4w4", launches(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, PREFILL, target)
         yield "fnuz", launches(replace(LAYER, element="e4m3fnuz"), GROUPED, PREFILL, target, skipped="down")

@@ -19,8 +19,8 @@ def moe_plans(problem: MoeProblem, path: str, target: Target) -> list[Plan]:
     slots = problem.bucket * problem.top_k
     if path == GROUPED:
         pipelined, mean = _pipelined_plans(problem, target), slots_per_expert(problem)
-        if up.format == "mxfp8":  # its FP8 product is not quite exact, so only a tuned row chooses it
-            pipelined = _pipelined_plans(replace(problem, precision="a16"), target) + pipelined
+        if up.format == "mxfp8":  # its FP8 product is not quite exact, so a table may ask for the other
+            pipelined += _pipelined_plans(replace(problem, precision="a16"), target)
         if mean > 2 * _MOST_STREAMED_SLOTS or problem.bucket < 16:
             return pipelined
         streamed = _plans(path, streamed_rules.wide(up), streamed_rules.by_expert(down, False))
