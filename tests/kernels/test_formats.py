@@ -79,14 +79,17 @@ def test_the_extremes_of_the_candidate_tiles(backend, storage, path):
 @pytest.mark.gpu
 @pytest.mark.skipif(MAIN.portable, reason="needs a Hopper GPU")
 @pytest.mark.parametrize("tokens", [8, *PIPELINED_TOKENS[2:]])
-@pytest.mark.parametrize(("storage", "inter"), [("fp8_channel", 128), ("int4_group", 256)])
-def test_every_width_of_a_grouped_tile(storage, inter, tokens):
+@pytest.mark.parametrize(
+    ("storage", "inter", "precision"),
+    [("fp8_channel", 128, "a16"), ("int4_group", 256, "a16"), ("mxfp4", 128, "a8")],
+)
+def test_every_width_of_a_grouped_tile(storage, inter, precision, tokens):
     """Each width is code of its own. ptxas once broke one of them, in 16-bit down products of few steps."""
     model = random_model(storage, experts=13, hidden=512, inter=inter)
     counts = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 81, 97, 128, 129, 160])
     inputs = random_inputs(model, int(counts.sum()), top_k=1)
     inputs.ids[:, 0] = torch.repeat_interleave(counts)
     rig = Rig(MAIN, model)
-    problems = (MoeProblem(rig.spec, 1, bucket, "a16", GROUPED) for bucket in BUCKETS)
+    problems = (MoeProblem(rig.spec, 1, bucket, precision, GROUPED) for bucket in BUCKETS)
     plans = (plan for problem in problems for plan in candidates(problem, MAIN.target))
     rig.check(inputs, next(plan for plan in plans if plan.up.tile.tokens == tokens))
