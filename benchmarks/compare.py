@@ -42,6 +42,15 @@ class AbsentServingPackages:
         pass
 
 
+def scratch_mib(run, batch):
+    """The most memory that a call holds beside its result."""
+    torch.cuda.reset_peak_memory_stats()
+    result = run(*batch)
+    stats = torch.cuda.memory_stats()
+    del result
+    return round((stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]) / 2**20, 1)
+
+
 def measure(name, contenders, args, ceilings):
     """Yields one row for each token count. Without ceilings, only compiles."""
     torch.manual_seed(args.seed)
@@ -57,7 +66,8 @@ def measure(name, contenders, args, ceilings):
         torch.manual_seed(args.seed + tokens)
         batches = [random_batch(shape, tokens, args.skew) for _ in range(calls_per_round(tokens))]
         want = {i: exact(layer, *batches[i]) for i in (0, -1)} if ceilings else None
-        row = {"workload": name, "tokens": tokens, "us": {}, "error": {}, "failed": dict(broken)}
+        row = {"workload": name, "tokens": tokens, "us": {}, "error": {}, "scratch_mib": {}}
+        row["failed"] = dict(broken)
         for who, variants in ready.items():
             bound = MAX_ERROR["a16" if shape.format == "unquantized" else who.rpartition("-")[2]]
             try:
@@ -72,6 +82,7 @@ def measure(name, contenders, args, ceilings):
                         row["failed"][who] = f"wrong by {error:.3g}"
                     elif us < row["us"].get(who, float("inf")):
                         row["us"][who], row["error"][who] = round(us, 2), round(error, 4)
+                        row["scratch_mib"][who] = scratch_mib(run, batches[0])
             except Exception:
                 row["failed"][who] = traceback.format_exc(-2)[-300:]
         if ceilings:
