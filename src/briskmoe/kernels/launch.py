@@ -13,6 +13,7 @@ import triton
 from triton.compiler import ASTSource, CompiledKernel
 
 from briskmoe.kernels import compiler
+from briskmoe.kernels.fingerprint import source_digest
 from briskmoe.kernels.target import Target
 
 Grid = tuple[int, int]
@@ -64,6 +65,9 @@ class Launch:
 
     def compile(self) -> CompiledKernel:
         """Needs no GPU."""
+        # Triton's own hash depends on which kernels the process met before, so its cache would often miss.
+        name = f"{self.key}-{source_digest()}"
+        self.source.hash = lambda: name
         return compiler.build(self.source, self.target.arch, self.kernel.options)
 
     def load(self) -> Start:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from briskmoe import kernels
+from briskmoe.kernels.fingerprint import source_digest
 from briskmoe.plans.sheet import locked, read_text, write_atomically
 from briskmoe.plans.table_file import Row, format_table, read_table
 from briskmoe.prebuilt.binaries import Binary
@@ -26,10 +26,7 @@ def built_with() -> dict[str, object]:
     """What must be the same where a bundle is built and where it serves."""
     import triton
 
-    folder, digest = Path(kernels.__file__).parent, hashlib.sha256()
-    for path in sorted(folder.rglob("*.py")):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return {"version": BUNDLE_VERSION, "triton": triton.__version__, "kernel_source": digest.hexdigest()[:24]}
+    return {"version": BUNDLE_VERSION, "triton": triton.__version__, "kernel_source": source_digest()}
 
 
 @dataclass(frozen=True)
