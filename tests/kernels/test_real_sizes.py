@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from briskmoe.activation import Activation
+from briskmoe.kernels.launch import recording
 from briskmoe.kernels.moe import scratch_bytes
+from briskmoe.kernels.operands import Routing
 from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH
 from support import oracle
 from support.layers import map_tensors, random_inputs, random_model
@@ -61,7 +63,11 @@ def test_long_batches_fit_their_scratch_and_reach_the_last_token(backend):
         taken = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
         assert taken <= promised < 2 << 30
         assert out.sum(1, dtype=torch.float32).isfinite().all()
-        edges = [row for edge in range(4096, tokens, 4096) for row in (edge - 1, edge)]
+        with recording() as launches:
+            rig.launch(inputs, out, plan)
+        starts = {each.first_token for one in launches for each in one.arguments if isinstance(each, Routing)}
+        edges = [row for start in starts - {0} for row in (start - 1, start)]
+        assert edges
         sample = [*range(0, tokens, 997), *edges, tokens - 1]
         oracle.assert_rows_match(out[sample], rig.expected(inputs.rows(sample), plan), plan.name)
         del out

@@ -32,8 +32,9 @@ def run_moe(layer: Layer, batch: Batch, plan: Plan, target: Target) -> None:
         routing = Routing(ids, weights, expert_map, row_count, tokens * top_k, mapped, 0)
         schedule.run(layer, Activations(x, x_scale), routing, out)
         return
-    for first in range(0, tokens, schedule.chunk):
-        part = slice(first, first + schedule.chunk)
+    size = -(-tokens // -(-tokens // schedule.chunk))  # the fewest chunks, since each reads the weights
+    for first in range(0, tokens, size):
+        part = slice(first, first + size)
         routing = Routing(ids[part], weights[part], expert_map, row_count, ids[part].numel(), mapped, first)
         schedule.run(
             layer, Activations(x[part], None if x_scale is None else x_scale[part]), routing, out[part]
@@ -67,8 +68,7 @@ def _bytes_per_token(spec: LayerSpec, plan: Plan, top_k: int) -> int:
 
 
 def _chunk(spec: LayerSpec, plan: Plan, top_k: int) -> int:
-    fitting = max(_SCRATCH_LIMIT // _bytes_per_token(spec, plan, top_k), 1)
-    return min(1 << (fitting.bit_length() - 1), _LONGEST_CHUNK)
+    return min(max(_SCRATCH_LIMIT // _bytes_per_token(spec, plan, top_k), 1), _LONGEST_CHUNK)
 
 
 class _Schedule:
