@@ -18,6 +18,7 @@ from briskmoe.kernels.target import Target
 
 Grid = tuple[int, int]
 Start = Callable[[Grid, tuple[Any, ...]], None]
+_SOURCE_DIGEST = source_digest()  # now, since an upgrade may replace the files under a running process
 
 
 @dataclass(eq=False)
@@ -66,7 +67,7 @@ class Launch:
     def compile(self) -> CompiledKernel:
         """Needs no GPU."""
         # Triton's own hash depends on which kernels the process met before, so its cache would often miss.
-        name = f"{self.key}-{source_digest()}"
+        name = f"{self.key}-{_SOURCE_DIGEST}"
         self.source.hash = lambda: name
         return compiler.build(self.source, self.target.arch, self.kernel.options)
 
