@@ -67,6 +67,7 @@ def _pipelined_plans(problem: MoeProblem, target: Target) -> list[Plan]:
     ]
     sizes = sorted(PIPELINED_TOKENS, key=lambda tokens: sum(_cost(load, tokens) for load in loads))
     plans = []
+    # Released tables name plans from these ranks, so fewer would make their rows illegal.
     for tokens in sizes[: 1 if problem.bucket <= 32 and mean < 16 else 4]:
         first = _pipelined(up, _precisions(up, problem)[0], tokens, target)
         # With few tokens, 16 bits for the down product can cost less than the launch that rounds to 8.
