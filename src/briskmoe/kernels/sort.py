@@ -94,14 +94,17 @@ def _scatter(routing: Routing, order: Order, tile_tokens: tl.tensor, S: tl.const
         tl.store(order.position_of + slot, tl.where(expert >= 0, position, -1), slot < routing.slots)
         tl.store(order.slot_of + position, slot, expert >= 0)
 
-    # An expert's slots are shared evenly among its tiles, in whole sixteens if they hold that many.
-    tiles = tl.cdiv(total, tile_tokens)
-    size = tl.minimum(tl.cdiv(total, 16 * tl.maximum(tiles, 1)) * 16, tile_tokens)
+    # A wide tile's time grows in units of 32 slots. An expert's units are shared evenly among its tiles.
+    unit = tl.minimum(tile_tokens, 32)
+    tiles, units = tl.cdiv(total, tile_tokens), tl.cdiv(total, unit)
+    share = units // tl.maximum(tiles, 1)
+    first_longer = tiles * (share + 1) - units
     first_tile = tl.cumsum(tiles, 0) - tiles
     for index in range(block, tl.max(tiles, 0), blocks):
+        before = unit * (index * share + tl.maximum(index - first_longer, 0))
         entry = order.tiles + 4 * (first_tile + index)
         tl.store(entry, bins, index < tiles)
-        tl.store(entry + 1, start + index * size, index < tiles)
-        tl.store(entry + 2, tl.minimum(size, total - index * size), index < tiles)
+        tl.store(entry + 1, start + before, index < tiles)
+        tl.store(entry + 2, tl.minimum(unit * (share + (index >= first_longer)), total - before), index < tiles)
     if block == 0:
         tl.store(order.tile_count, tl.sum(tiles, 0))
