@@ -6,8 +6,10 @@ from briskmoe import dispatch
 from briskmoe.arguments import MAX_TOP_K, check_flag, check_integer
 from briskmoe.call_options import check_plan_options
 from briskmoe.experts import Experts
+from briskmoe.kernels.scratch import scratch_bytes
+from briskmoe.kernels.specs import bucket_of
 from briskmoe.linear import LinearWeight
-from briskmoe.plans.problem import DenseProblem, MoeProblem, bucket_of
+from briskmoe.plans.problem import DenseProblem, MoeProblem
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,6 @@ def explain(
         return Explanation("torch", "torch", precisions, f"the weights are on {weights.device}", None)
     plan, scratch = choice.plan, None
     if isinstance(problem, MoeProblem):
-        from briskmoe.kernels.moe import scratch_bytes  # needs triton
-
         scratch = scratch_bytes(problem.layer, plan, tokens, problem.top_k)
     precisions = tuple(stage.precision for stage in (plan.up, plan.down) if stage)
     return Explanation(plan.path, plan.name, precisions, choice.origin, scratch)

@@ -7,9 +7,9 @@ import torch
 
 from briskmoe.kernels import packing
 from briskmoe.kernels.dense import run_dense
-from briskmoe.kernels.specs import PYTORCH_TILE, ROWS
+from briskmoe.kernels.specs import PYTORCH_TILE, ROWS, bucket_of
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.problem import DenseProblem, bucket_of
+from briskmoe.plans.problem import DenseProblem
 from support import oracle
 from support.layers import in_fp8, random_activations, random_stack, seeded
 from support.rig import BACKENDS, DEVICE, MAIN, case, first_of_each, narrowest, run_guarded, same_bits

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from briskmoe.kernels.hopper.limits import PIPELINED_TOKENS
-from briskmoe.kernels.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH
+from briskmoe.kernels.specs import BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.problem import BUCKETS, MoeProblem
+from briskmoe.plans.problem import MoeProblem
 from support.layers import STORAGES, random_inputs, random_model
 from support.rig import BACKENDS, MAIN, ON_GPU, Rig, case, cases, first_of_each, precisions_of
 

@@ -1,12 +1,10 @@
 """Inputs on which other MoE kernels have gone wrong. All share one shape, and so their compiled kernels."""
 
 import dataclasses
-import functools
 
 import pytest
 import torch
 
-from briskmoe.kernels import moe
 from support.layers import FN, FNUZ, random_inputs, random_model, seeded
 from support.rig import ON_GPU, Rig, cases, same_bits
 
@@ -108,12 +106,3 @@ def test_the_same_call_gives_the_same_bits(backend, storage, path):
     first = rig.check(inputs, plan)
     for _ in range(100 if ON_GPU else 1):
         assert same_bits(rig.run(inputs, plan), first)
-
-
-@pytest.mark.parametrize(("backend", "storage", "path"), cases(["fp8_channel"], ["grouped"]))
-def test_uneven_chunks_give_the_bits_of_one_call(backend, storage, path, monkeypatch):
-    rig, inputs, plan = make(backend, storage, path)
-    whole = rig.check(inputs, plan)
-    monkeypatch.setattr(moe, "_LONGEST_CHUNK", 3)
-    monkeypatch.setattr(moe, "_schedule", functools.cache(moe._Schedule))
-    assert same_bits(rig.run(inputs, plan), whole)

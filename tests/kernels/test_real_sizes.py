@@ -5,8 +5,8 @@ import torch
 
 from briskmoe.activation import Activation
 from briskmoe.kernels.launch import recording
-from briskmoe.kernels.moe import scratch_bytes
 from briskmoe.kernels.operands import Routing
+from briskmoe.kernels.scratch import scratch_bytes
 from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH
 from support import oracle
 from support.layers import map_tensors, random_inputs, random_model
@@ -53,7 +53,7 @@ def test_long_batches_fit_their_scratch_and_reach_the_last_token(backend):
     model = random_model("fp8_channel", experts=16, hidden=7168, inter=256, device="cuda")
     rig, longest = Rig(backend, model), random_inputs(model, 300_001, top_k=8)
     assert longest.x.numel() > 2**31
-    for tokens in (40_000, 163_840, 300_001):
+    for tokens in (70_000, 163_840, 300_001):
         inputs = longest.rows(slice(tokens))
         plan, out = rig.plans(inputs)[0], torch.full_like(inputs.x, float("nan"))
         promised = scratch_bytes(rig.spec, plan, tokens, 8)

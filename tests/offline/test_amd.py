@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from briskmoe.kernels.portable.product import tile_of_turn
+from briskmoe.kernels.specs import BUCKETS
 from briskmoe.kernels.target import ARCHITECTURES
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.problem import BUCKETS
 from briskmoe.plans.shape import FORMATS, Shape
 from support.tuning_helpers import problem
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from briskmoe.kernels.specs import BUCKETS
 from briskmoe.kernels.target import target_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.problem import BUCKETS
 from briskmoe.prebuilt.calls import problem_of
 from briskmoe.tuning.checking import faults_of
 from briskmoe.tuning.presets import HEADLINE, PRESETS

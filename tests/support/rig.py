@@ -12,10 +12,10 @@ from briskmoe.kernels import packing
 from briskmoe.kernels.moe import run_moe
 from briskmoe.kernels.operands import Batch, Layer
 from briskmoe.kernels.routing import run_route
-from briskmoe.kernels.specs import FRAGMENTS, PATHS, ROWS, LayerSpec
+from briskmoe.kernels.specs import FRAGMENTS, PATHS, ROWS, LayerSpec, bucket_of
 from briskmoe.kernels.target import ARCHITECTURES, Target, target_of
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.problem import MoeProblem, bucket_of
+from briskmoe.plans.problem import MoeProblem
 from support import oracle
 
 ON_GPU = torch.cuda.is_available()

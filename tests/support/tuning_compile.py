@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from briskmoe.activation import Activation
-from briskmoe.kernels.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
+from briskmoe.kernels.specs import BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
 from briskmoe.kernels.target import ARCHITECTURES
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.shape import DENSE, FORMATS, Shape
@@ -57,6 +57,8 @@ def cases(target, paths):
         )
     options = Inputs(torch.float16, torch.int64, torch.int32, row_count=True)
     yield "options", launches(GPT_OSS, GROUPED, buckets[GROUPED], target, options, skipped="down")
+    if target.is_hopper:
+        yield "bands", launches(LAYER, GROUPED, BUCKETS[-1], target, skipped="up")
     if target.is_amd:
         yield "a4w4", launches(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, PREFILL, target)
         yield "fnuz", launches(replace(LAYER, element="e4m3fnuz"), GROUPED, PREFILL, target, skipped="down")

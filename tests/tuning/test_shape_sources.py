@@ -5,7 +5,7 @@ import json
 import pytest
 
 from briskmoe.activation import Activation
-from briskmoe.plans.problem import BUCKETS
+from briskmoe.kernels.specs import BUCKETS
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.tuning.model_shape import read_model_shape
 from briskmoe.tuning.presets import PRESETS

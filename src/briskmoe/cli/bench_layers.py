@@ -11,8 +11,8 @@ import torch
 from briskmoe.cli import bench_aiter
 from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
 from briskmoe.experts import Experts
+from briskmoe.kernels.specs import BUCKETS
 from briskmoe.linear import LinearWeight
-from briskmoe.plans.problem import BUCKETS
 from briskmoe.plans.shape import DENSE, MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH, MOE, Shape
 from briskmoe.synthetic import random_weights
 from briskmoe.tuning.presets import PRESETS

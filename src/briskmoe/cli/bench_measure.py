@@ -14,10 +14,10 @@ from briskmoe import reference
 from briskmoe.experts import Experts
 from briskmoe.explanation import explain
 from briskmoe.formats.names import A8_FORMATS
+from briskmoe.kernels.specs import bucket_of
 from briskmoe.kernels.target import target_of
 from briskmoe.linear import LinearWeight, linear
 from briskmoe.moe import fused_moe
-from briskmoe.plans.problem import bucket_of
 from briskmoe.plans.shape import Shape
 from briskmoe.prebuilt.workers import usable_cores
 from briskmoe.synthetic import random_batch

@@ -12,10 +12,9 @@ import torch
 from briskmoe.arguments import FLOATS, INDICES, MAX_EXPERTS, check_integer
 from briskmoe.cli.compiling import add_jobs_option, plain_console, progress_bar, require_compiler
 from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
-from briskmoe.kernels.specs import RoutingRule
+from briskmoe.kernels.specs import BUCKETS, RoutingRule, bucket_of
 from briskmoe.kernels.target import ARCHITECTURES
 from briskmoe.plans import tables
-from briskmoe.plans.problem import BUCKETS, bucket_of
 from briskmoe.plans.table_file import NotATableError
 from briskmoe.prebuilt.building import Contents, build
 from briskmoe.prebuilt.calls import Call, Inputs, RouterCall

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from briskmoe.formats.names import FORMATS, PRECISIONS
-from briskmoe.plans.problem import bucket_of
+from briskmoe.kernels.specs import bucket_of
 from briskmoe.plans.shape import MOE
 from briskmoe.tuning.model_shape import read_model_shape
 from briskmoe.tuning.presets import HEADLINE, PRESETS

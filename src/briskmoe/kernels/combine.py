@@ -18,6 +18,7 @@ _WIDTH = 1024
 @dataclass(frozen=True)
 class _Sum:
     columns: int
+    pitch: int  # of the output
     experts: int
     top_k: int
     weighted: bool
@@ -34,14 +35,14 @@ def combine(
     weighted: bool,
     target: Target,
 ) -> None:
-    tokens, columns = out.shape
-    kernel = _kernel(columns, experts, routing.slots // tokens, weighted, target)
+    tokens, columns = out.shape[0], results.shape[1]
+    kernel = _kernel(columns, out.stride(0), experts, routing.slots // tokens, weighted, target)
     launch(kernel, (tokens * -(-columns // _WIDTH), 1), results, routing, order and order.position_of, out)
 
 
 @functools.cache
-def _kernel(columns: int, experts: int, top_k: int, weighted: bool, target: Target) -> Kernel:
-    return Kernel(_combine, _Sum(columns, experts, top_k, weighted, target.dependent_launch), target)
+def _kernel(columns: int, pitch: int, experts: int, top_k: int, weighted: bool, target: Target) -> Kernel:
+    return Kernel(_combine, _Sum(columns, pitch, experts, top_k, weighted, target.dependent_launch), target)
 
 
 @triton.jit
@@ -70,4 +71,4 @@ def _combine(
         address = results + rows[choice].to(tl.int64) * S.columns + column
         result = tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32)
         total += result * weights[choice] if S.weighted else result
-    tl.store(out + token.to(tl.int64) * S.columns + column, total, column < S.columns)
+    tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)

@@ -8,31 +8,32 @@ from briskmoe.kernels.combine import combine
 from briskmoe.kernels.hopper.limits import is_pipelined
 from briskmoe.kernels.launch import recording
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing, on_meta
+from briskmoe.kernels.packing.fragments import from_row
 from briskmoe.kernels.prepare import empty_activations, prepare
 from briskmoe.kernels.products import ProductRunner, runner_for
 from briskmoe.kernels.replay import Replay
+from briskmoe.kernels.scratch import cut_for
 from briskmoe.kernels.sort import sort_slots
-from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, LayerSpec, Plan, Product
+from briskmoe.kernels.specs import FRAGMENTS, GROUPED, SMALL_BATCH, LayerSpec, Plan, Product, bucket_of
 from briskmoe.kernels.target import Target, interpreting
-
-_SCRATCH_LIMIT = 3 << 29
-_LONGEST_CHUNK = 1 << 15
 
 
 def run_moe(layer: Layer, batch: Batch, plan: Plan, target: Target) -> None:
     """Fill `batch.out`. There is at least one token."""
     tokens, top_k = batch.ids.shape
-    capacity = (top_k << (tokens - 1).bit_length()) + 31 & -32 if plan.path == SMALL_BATCH else 0
-    schedule = _schedule(layer.spec, plan, target, top_k, capacity)
+    bucket = bucket_of(tokens)
+    capacity = top_k * bucket + 31 & -32 if plan.path == SMALL_BATCH else 0
+    chunk, bands = cut_for(layer.spec, plan, top_k, bucket)
+    schedule = _schedule(layer.spec, plan, target, top_k, capacity, bands)
     x, weights, ids, out, x_scale, expert_map, row_count = batch
     if x_scale is not None:
         x_scale = x_scale.expand(tokens, -1).contiguous()
     mapped = 0 if expert_map is None else expert_map.shape[0]
-    if tokens <= schedule.chunk:
+    if tokens <= chunk:
         routing = Routing(ids, weights, expert_map, row_count, tokens * top_k, mapped, 0)
         schedule.run(layer, Activations(x, x_scale), routing, out)
         return
-    size = -(-tokens // -(-tokens // schedule.chunk))  # the fewest chunks, since each reads the weights
+    size = -(-tokens // -(-tokens // chunk))  # the fewest chunks, since each reads the weights
     for first in range(0, tokens, size):
         part = slice(first, first + size)
         routing = Routing(ids[part], weights[part], expert_map, row_count, ids[part].numel(), mapped, first)
@@ -46,7 +47,7 @@ def replay_of(layer: Layer, batch: Batch, plan: Plan, target: Target) -> Replay 
     tokens, top_k = batch.ids.shape
     if plan.path == GROUPED or plan.atomic or batch.x_scale is not None or interpreting():
         return None
-    if tokens > _chunk(layer.spec, plan, top_k):
+    if tokens > cut_for(layer.spec, plan, top_k, bucket_of(tokens)).tokens:
         return None
     layer, batch = on_meta((layer, batch))
     with recording() as launches:
@@ -54,30 +55,15 @@ def replay_of(layer: Layer, batch: Batch, plan: Plan, target: Target) -> Replay 
     return Replay(launches, batch + layer.tensors())
 
 
-def scratch_bytes(spec: LayerSpec, plan: Plan, tokens: int, top_k: int) -> int:
-    """An upper bound on the memory that a call takes beside its arguments."""
-    return min(tokens, _chunk(spec, plan, top_k)) * _bytes_per_token(spec, plan, top_k) + (1 << 20)
-
-
-def _bytes_per_token(spec: LayerSpec, plan: Plan, top_k: int) -> int:
-    assert plan.down is not None
-    stages = ((plan.up.tile, spec.up), (plan.down.tile, spec.down))
-    partials = sum(4 * tile.split * stack.rows for tile, stack in stages if tile.split > 1)
-    hidden, inter = spec.up.columns, spec.down.columns
-    return (6 if plan.atomic else 2) * hidden + top_k * (2 * hidden + 3 * inter + partials + 32)
-
-
-def _chunk(spec: LayerSpec, plan: Plan, top_k: int) -> int:
-    return min(max(_SCRATCH_LIMIT // _bytes_per_token(spec, plan, top_k), 1), _LONGEST_CHUNK)
-
-
 class _Schedule:
     """A plan with its kernels looked up, so that a call only allocates and launches."""
 
-    def __init__(self, spec: LayerSpec, plan: Plan, target: Target, top_k: int, capacity: int) -> None:
+    def __init__(
+        self, spec: LayerSpec, plan: Plan, target: Target, top_k: int, capacity: int, bands: int
+    ) -> None:
         assert plan.down is not None
         self.plan, self.target, self.top_k = plan, target, top_k
-        self.chunk = _chunk(spec, plan, top_k)
+        self.band = spec.down.rows // bands
         on_fragments = spec.up.layout == FRAGMENTS
         self.permutes = is_pipelined(spec.up, plan.path, plan.up.tile)
         self.sorts_results = self.permutes or not on_fragments
@@ -114,6 +100,7 @@ class _Schedule:
                 weighted=(plan.atomic or self.sums_slots) and not spec.weight_on_input,
                 input_group=hidden_group if self.hidden_precision == "a8" else 0,
                 output_precision="sum" if plan.atomic else "a16",
+                band=self.band if bands > 1 else 0,
                 **shared,  # type: ignore[arg-type]
             ),
             target,
@@ -146,13 +133,17 @@ class _Schedule:
             self.down(hidden, layer.down, routing, order, Activations(sums), None)
             out.copy_(sums)
         else:
-            results = out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16)
-            self.down(hidden, layer.down, routing, order, Activations(results), None)
+            results = out.new_empty((routing.slots, self.band), dtype=torch.bfloat16)
             positions = order if self.sorts_results else None
-            combine(results, routing, positions, out, spec.up.experts, not spec.weight_on_input, target)
+            for first in range(0, spec.down.rows, self.band):
+                weights, part = (from_row(layer.down, first), out[:, first:]) if first else (layer.down, out)
+                self.down(hidden, weights, routing, order, Activations(results), None)
+                combine(results, routing, positions, part, spec.up.experts, not spec.weight_on_input, target)
 
     def _intermediate(self, slots: int, columns: int, out: torch.Tensor) -> Activations:
-        if self.permutes and slots * columns <= out.numel():  # nothing else uses `out` until the sum
+        # Nothing else uses `out` until the first sum.
+        outlasts_a_sum = self.band < out.shape[1] and self.down_precision == "a16"
+        if self.permutes and slots * columns <= out.numel() and not outlasts_a_sum:
             return Activations(out.view(torch.bfloat16).view(-1)[: slots * columns].view(slots, columns))
         return empty_activations(out, slots, columns, self.hidden_precision, self.target, self.hidden_groups)
 

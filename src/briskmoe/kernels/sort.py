@@ -105,6 +105,8 @@ def _scatter(routing: Routing, order: Order, tile_tokens: tl.tensor, S: tl.const
         entry = order.tiles + 4 * (first_tile + index)
         tl.store(entry, bins, index < tiles)
         tl.store(entry + 1, start + before, index < tiles)
-        tl.store(entry + 2, tl.minimum(unit * (share + (index >= first_longer)), total - before), index < tiles)
+        tl.store(
+            entry + 2, tl.minimum(unit * (share + (index >= first_longer)), total - before), index < tiles
+        )
     if block == 0:
         tl.store(order.tile_count, tl.sum(tiles, 0))

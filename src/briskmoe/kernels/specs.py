@@ -14,6 +14,13 @@ SMALL_BATCH = "small_batch"  # each distinct expert is read once; kernels find t
 GROUPED = "grouped"  # slots are sorted by expert first
 PATHS = (DIRECT, SMALL_BATCH, GROUPED)
 
+BUCKETS = tuple(1 << power for power in range(16))  # batches of one bucket share their kernels
+
+
+def bucket_of(tokens: int) -> int:
+    """The smallest bucket that holds `tokens`; the largest also serves longer batches."""
+    return min(1 << max(tokens - 1, 0).bit_length(), BUCKETS[-1])
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -120,6 +127,7 @@ class Product:
     weighted: bool = False  # applies the routing weight
     input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
     output_precision: str = "a16"
+    band: int = 0  # rows of each expert that one launch multiplies; 0 for all
 
 
 @dataclass(frozen=True)

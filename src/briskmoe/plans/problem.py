@@ -4,13 +4,6 @@ from dataclasses import dataclass
 
 from briskmoe.kernels.specs import LayerSpec, StackSpec
 
-BUCKETS = tuple(1 << power for power in range(16))
-
-
-def bucket_of(tokens: int) -> int:
-    """The smallest bucket that holds `tokens`; the largest also serves longer batches."""
-    return min(1 << max(tokens - 1, 0).bit_length(), BUCKETS[-1])
-
 
 @dataclass(frozen=True)
 class MoeProblem:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from briskmoe.plans.problem import BUCKETS
+from briskmoe.kernels.specs import BUCKETS
 from briskmoe.plans.shape import Shape, ShapeKey
 from briskmoe.plans.shape_cells import DETAIL_COLUMNS, KEY_COLUMNS, read_shape, shape_cells
 from briskmoe.plans.sheet import Record, format_csv, read_records, write_atomically

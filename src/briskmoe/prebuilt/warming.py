@@ -20,8 +20,9 @@ from briskmoe.arguments import (
 from briskmoe.call_options import check_plan_options
 from briskmoe.experts import Experts
 from briskmoe.kernels.operands import Layer, on_meta
+from briskmoe.kernels.specs import BUCKETS, bucket_of
 from briskmoe.linear import LinearWeight
-from briskmoe.plans.problem import BUCKETS, DenseProblem, MoeProblem, bucket_of
+from briskmoe.plans.problem import DenseProblem, MoeProblem
 from briskmoe.prebuilt.calls import Inputs, Weights, launches_of
 from briskmoe.prebuilt.workers import usable_cores
 

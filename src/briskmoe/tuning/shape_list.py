@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from briskmoe.activation import Activation
-from briskmoe.plans.problem import BUCKETS, bucket_of
+from briskmoe.kernels.specs import BUCKETS, bucket_of
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.plans.shape_cells import located, read_shape
 from briskmoe.plans.sheet import Record

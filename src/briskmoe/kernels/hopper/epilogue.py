@@ -85,7 +85,6 @@ def store_results(
         # In the order of the down product's MMA: see `prepare`.
         column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
         column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
-    address = (
-        out + ((start + own).to(gl.int64) * P.stack.outputs + column[None, :]) + constant * P.stack.outputs
-    )
+    PITCH: gl.constexpr = P.band if P.band else P.stack.outputs
+    address = out + ((start + own).to(gl.int64) * PITCH + column[None, :]) + constant * PITCH
     gl.store(address, results.to(gl.bfloat16), inside)

@@ -20,7 +20,7 @@ class PipelinedProduct:
     def __init__(self, product: Product, target: Target) -> None:
         self.kernel = Kernel(_pipelined, product, target)
         self.box = [16, product.tile.depth * product.stack.bits // 256, 128]
-        self.blocks = -(-product.stack.rows // product.tile.rows)
+        self.blocks = -(-(product.band or product.stack.rows) // product.tile.rows)
 
     def __call__(
         self,
@@ -33,7 +33,8 @@ class PipelinedProduct:
     ) -> None:
         assert order is not None
         experts, strips, units, words = stack.codes.shape
-        shape, strides = [experts * strips, units, words], [units * words, words, 1]
+        spanned = (experts - 1) * stack.codes.stride(0) // (units * words) + strips
+        shape, strides = [spanned, units, words], [units * words, words, 1]
         codes = TensorDescriptor(stack.codes, shape, strides, self.box, _UNSWIZZLED)
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.processors)
         launch(self.kernel, (programs, 1), codes, source, stack, routing, order, out.data)

@@ -52,7 +52,7 @@ def ring_steps(product: Product) -> int:
 
 @gluon.constexpr_function
 def row_blocks(product: Product) -> int:
-    return (product.stack.rows + 255) // 256
+    return ((product.band or product.stack.rows) + 255) // 256
 
 
 @gluon.jit

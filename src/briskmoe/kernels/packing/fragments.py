@@ -86,6 +86,14 @@ def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
     return PackedStack(codes, None, scales.contiguous(), None, None)
 
 
+def from_row(packed: PackedStack, first: int) -> PackedStack:
+    """Views that leave out each expert's rows before `first`, a multiple of 32, in a stack without gates."""
+    codes, row_scale, group_scale, _, bias = packed
+    row_scale, bias = (None if each is None else each[:, first:] for each in (row_scale, bias))
+    group_scale = None if group_scale is None else group_scale[:, :, first // 16 :]
+    return PackedStack(codes[:, first // 16 :], row_scale, group_scale, None, bias)
+
+
 def folds_to_fp8(spec: StackSpec, plain: PackedStack) -> bool:
     """Whether the FP8 tensor cores can multiply these values. Meta tensors are taken to be usual."""
     if plain.group_scale is None:
