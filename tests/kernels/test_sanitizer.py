@@ -1,5 +1,7 @@
 """A few ragged launches of every kernel, small enough for compute-sanitizer (see CONTRIBUTING.md)."""
 
+from dataclasses import replace
+
 import pytest
 
 from briskmoe.kernels.specs import DIRECT, GROUPED, SMALL_BATCH
@@ -17,5 +19,6 @@ def test_ragged_layer(backend, storage, path):
     model = random_model(storage, experts=3, hidden=288, inter=160)
     inputs = random_inputs(model, {DIRECT: 2, SMALL_BATCH: 19, GROUPED: 70}[path], top_k=2)
     inputs.ids[0, 1], inputs.ids[-1, 0] = -1, 2
-    rig = Rig(backend, model)
-    rig.check(inputs, rig.plan(inputs, path))
+    plan = Rig(backend, model).plan(inputs, path)
+    # With two processors, a persistent program takes several tiles, and its ring wraps around.
+    Rig(replace(backend, target=replace(backend.target, processors=2)), model).check(inputs, plan)

@@ -31,13 +31,16 @@ def combine(
     routing: Routing,
     order: Order | None,
     out: torch.Tensor,
+    first: int,
     experts: int,
     weighted: bool,
     target: Target,
 ) -> None:
-    tokens, columns = out.shape[0], results.shape[1]
-    kernel = _kernel(columns, out.stride(0), experts, routing.slots // tokens, weighted, target)
-    launch(kernel, (tokens * -(-columns // _WIDTH), 1), results, routing, order and order.position_of, out)
+    """Fill as many columns of `out` as `results` has, from `first` on."""
+    (tokens, pitch), columns = out.shape, results.shape[1]
+    kernel = _kernel(columns, pitch, experts, routing.slots // tokens, weighted, target)
+    band = out[:, first:] if first else out
+    launch(kernel, (tokens * -(-columns // _WIDTH), 1), results, routing, order and order.position_of, band)
 
 
 @functools.cache

@@ -134,11 +134,11 @@ class _Schedule:
             out.copy_(sums)
         else:
             results = out.new_empty((routing.slots, self.band), dtype=torch.bfloat16)
-            positions = order if self.sorts_results else None
+            positions, weighted = order if self.sorts_results else None, not spec.weight_on_input
             for first in range(0, spec.down.rows, self.band):
-                weights, part = (from_row(layer.down, first), out[:, first:]) if first else (layer.down, out)
-                self.down(hidden, weights, routing, order, Activations(results), None)
-                combine(results, routing, positions, part, spec.up.experts, not spec.weight_on_input, target)
+                stack = from_row(layer.down, first) if first else layer.down
+                self.down(hidden, stack, routing, order, Activations(results), None)
+                combine(results, routing, positions, out, first, spec.up.experts, weighted, target)
 
     def _intermediate(self, slots: int, columns: int, out: torch.Tensor) -> Activations:
         # Nothing else uses `out` until the first sum.

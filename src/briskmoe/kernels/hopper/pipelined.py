@@ -33,7 +33,7 @@ class PipelinedProduct:
     ) -> None:
         assert order is not None
         experts, strips, units, words = stack.codes.shape
-        spanned = (experts - 1) * stack.codes.stride(0) // (units * words) + strips
+        spanned = (experts - 1) * stack.codes.stride(0) // (units * words) + strips  # a band is a view
         shape, strides = [spanned, units, words], [units * words, words, 1]
         codes = TensorDescriptor(stack.codes, shape, strides, self.box, _UNSWIZZLED)
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.processors)
