@@ -16,7 +16,7 @@ from briskmoe.formats.quantize import Recipe, quantize
 from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels import packing
 from briskmoe.kernels.operands import Layer
-from briskmoe.kernels.specs import ROWS, LayerSpec, StackSpec
+from briskmoe.kernels.specs import LayerSpec, StackSpec
 from briskmoe.kernels.target import target_of
 from briskmoe.layer_options import Model, ModelOptions, check_model, check_sizes
 from briskmoe.packed import DeviceLike, PackedModule, check_device, check_precision
@@ -213,8 +213,7 @@ def _take_stacks(arguments: dict[str, Any]) -> tuple[list[WeightStack], Model]:
 def _pack_layer(stacks: list[WeightStack], model: Model) -> Layer:
     """Empties `stacks`, so that plain w1 can be freed before w2 is packed."""
     arch = target_of(model.device).arch if model.device.type == "cuda" else None
-    layouts = {packing.layout_for(stack, arch) for stack in stacks}
-    layout = layouts.pop() if len(layouts) == 1 else ROWS
+    layout = packing.shared_layout(stacks, arch)
     up_spec, up = packing.pack(stacks.pop(0), layout, model.w1_bias, model.device)
     down_spec, down = packing.pack(stacks.pop(0), layout, model.w2_bias, model.device)
     static = [

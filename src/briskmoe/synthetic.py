@@ -8,17 +8,12 @@ from briskmoe.arguments import check_choice, check_width
 from briskmoe.experts import Experts
 from briskmoe.formats.names import BLOCK_SIZES, MX_GROUP, NVFP4_GROUP
 from briskmoe.formats.stack import WeightStack
+from briskmoe.kernels.specs import ELEMENT_DTYPES
 from briskmoe.linear import LinearWeight
 from briskmoe.plans.shape import DENSE, Shape
 
 Device = torch.device | str
 
-_DTYPES = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "e4m3fn": torch.float8_e4m3fn,
-    "e4m3fnuz": torch.float8_e4m3fnuz,
-}
 _CODE_SPREAD = {"e4m3fn": 50.0, "e4m3fnuz": 50.0, "e2m1": 3.0, "int4": 4.6}  # standard deviations
 _ELEMENTS_AT_ONCE = 1 << 26
 STATIC_SCALE = 0.25  # leaves FP8 room for the largest activation that these layers produce
@@ -97,11 +92,11 @@ def _stack(shape: Shape, rows: int, columns: int, gated: bool, device: Device) -
     size = (shape.experts, rows, columns)
     if shape.format == "unquantized":
         return WeightStack(
-            shape.format, _normal(size, columns**-0.5, _DTYPES[shape.element], device), gated=gated
+            shape.format, _normal(size, columns**-0.5, ELEMENT_DTYPES[shape.element], device), gated=gated
         )
     spread = _CODE_SPREAD[shape.element]
-    if shape.element in _DTYPES:
-        codes = _normal(size, spread, _DTYPES[shape.element], device)
+    if shape.element in ELEMENT_DTYPES:
+        codes = _normal(size, spread, ELEMENT_DTYPES[shape.element], device)
     else:
         codes = torch.randint(256, (shape.experts, rows, columns // 2), dtype=torch.uint8, device=device)
     usual = 1 / (spread * columns**0.5)

@@ -34,6 +34,11 @@ def calls_per_round(tokens: int) -> int:
     return 32 if tokens <= 32 else 8 if tokens <= 512 else 2
 
 
+def cold_copies(nbytes: int) -> int:
+    """Without routing to keep a matrix out of the cache, calls take turns at this many copies."""
+    return min(calls_per_round(1), -(-_FLUSH_BYTES // nbytes))
+
+
 def time_calls(
     run: Callable[..., Any], batches: Sequence[Sequence[Any]], device: torch.device | str, *, rounds: int = 7
 ) -> Timing:

@@ -49,9 +49,8 @@ def served_precision(format: str, precision: str) -> str:
 def projection(
     spec: StackSpec, packed: PackedStack, precision: str, static_scale: torch.Tensor | None = None
 ) -> reference.Projection:
-    fp8 = torch.float8_e4m3fnuz if spec.element == "e4m3fnuz" else torch.float8_e4m3fn
     return reference.Projection(
         lambda expert: dequantize(packing.unpack(spec, packed, slice(expert, expert + 1)))[0],
         packed.bias,
-        reference.rounding_to(precision, fp8, static_scale),
+        reference.rounding_to(precision, spec.fp8, static_scale),
     )

@@ -30,8 +30,7 @@ class Backend:
     portable: bool  # keeps to the row-major layout where the target has another
 
     def layout(self, *stacks):
-        wanted = {packing.layout_for(stack, self.target.arch) for stack in stacks}
-        return ROWS if self.portable or ROWS in wanted else FRAGMENTS
+        return ROWS if self.portable else packing.shared_layout(stacks, self.target.arch)
 
     def rounding(self, plan, spec=None):
         fp8 = self.target.fp8 or torch.float8_e4m3fn

@@ -21,12 +21,11 @@ from briskmoe.moe import fused_moe
 from briskmoe.plans.shape import Shape
 from briskmoe.prebuilt.workers import usable_cores
 from briskmoe.synthetic import random_batch
-from briskmoe.timing import Ceilings, Timing, calls_per_round, time_calls
+from briskmoe.timing import Ceilings, Timing, calls_per_round, cold_copies, time_calls
 from briskmoe.tuning.trial import ERROR_BOUNDS
 from briskmoe.unpacked import projection
 
 _CHECKED_ROWS = 256  # of a call, spread evenly
-_COLD_BYTES = 512 << 20
 Arguments = tuple[Any, ...]
 
 
@@ -83,10 +82,7 @@ class _Dense:
         self.shape = shape
         self.options: dict[str, Any] = dict(precision=shape.precision, path=path)
         self.explain = functools.partial(explain, weight, **self.options)
-        # There is no routing to keep the weights out of the cache, so calls take turns at copies.
-        copies = (
-            min(calls_per_round(1), -(-_COLD_BYTES // weight.nbytes)) if weight.device.type != "cpu" else 1
-        )
+        copies = 1 if weight.device.type == "cpu" else cold_copies(weight.nbytes)
         self.weights = [weight, *(copy.deepcopy(weight) for _ in range(copies - 1))]
 
     def batch(self, tokens: int, index: int) -> Arguments:

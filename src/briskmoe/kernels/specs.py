@@ -14,12 +14,24 @@ SMALL_BATCH = "small_batch"  # each distinct expert is read once; kernels find t
 GROUPED = "grouped"  # slots are sorted by expert first
 PATHS = (DIRECT, SMALL_BATCH, GROUPED)
 
+# The others, e2m1 and int4, come two to a byte.
+ELEMENT_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "e4m3fn": torch.float8_e4m3fn,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+}
+
 BUCKETS = tuple(1 << power for power in range(16))  # batches of one bucket share their kernels
 
 
 def bucket_of(tokens: int) -> int:
     """The smallest bucket that holds `tokens`; the largest also serves longer batches."""
     return min(1 << max(tokens - 1, 0).bit_length(), BUCKETS[-1])
+
+
+def bits_of(element: str) -> int:
+    return 8 * ELEMENT_DTYPES[element].itemsize if element in ELEMENT_DTYPES else 4
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -46,7 +58,12 @@ class StackSpec:
 
     @property
     def bits(self) -> int:
-        return {"bf16": 16, "fp16": 16, "e2m1": 4, "int4": 4}.get(self.element, 8)
+        return bits_of(self.element)
+
+    @property
+    def fp8(self) -> torch.dtype:
+        """The encoding of FP8 activations that go with these weights."""
+        return torch.float8_e4m3fnuz if self.element == "e4m3fnuz" else torch.float8_e4m3fn
 
     @property
     def outputs(self) -> int:

@@ -44,8 +44,7 @@ class Inputs:
 
 
 def pack_weights(shape: Shape, matrices: Sequence[Matrices], arch: str) -> Weights:
-    layouts = {packing.layout_for(stack, arch) for stack, _ in matrices}
-    layout = layouts.pop() if len(layouts) == 1 and shape.kind != DENSE else ROWS
+    layout = ROWS if shape.kind == DENSE else packing.shared_layout((stack for stack, _ in matrices), arch)
     packed = [packing.pack(stack, layout, bias) for stack, bias in matrices]
     if shape.kind == DENSE:
         return packed[0]
@@ -84,9 +83,8 @@ def launches_of(
 
     stack = weights.spec.up if isinstance(weights, Layer) else weights[0]
     outputs = stack.columns if isinstance(weights, Layer) else stack.rows
-    fp8 = torch.float8_e4m3fnuz if stack.element == "e4m3fnuz" else torch.float8_e4m3fn
     batch = Batch(
-        x=_meta(fp8 if inputs.scale_groups else inputs.dtype, tokens, stack.columns),
+        x=_meta(stack.fp8 if inputs.scale_groups else inputs.dtype, tokens, stack.columns),
         weights=_meta(torch.float32, tokens, top_k),
         ids=_meta(inputs.ids, tokens, top_k),
         out=_meta(inputs.dtype, tokens, outputs),

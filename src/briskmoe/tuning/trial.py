@@ -15,12 +15,11 @@ from briskmoe.kernels.target import Target
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.prebuilt.calls import Weights, pack_weights, run_plan
 from briskmoe.synthetic import Matrices, random_batch, random_matrices
-from briskmoe.timing import calls_per_round, time_calls
+from briskmoe.timing import calls_per_round, cold_copies, time_calls
 
 ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 rows or more
 WORST_ROW_FACTOR = 3  # the worst of thousands of rows lies further out than their mean
 ROUNDS = 5
-_COLD_BYTES = 512 << 20
 _LEAST_UNEVEN_BUCKET = 8  # between shorter calls, the popular experts would stay in the cache
 _ROUND_BYTES = 4 << 30  # about a millisecond, beside which launching the graph does not count
 
@@ -47,7 +46,7 @@ class Trial:
         self.norms = self.exact.norm(dim=1)
         self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
         self.expert_bytes = sum(each.stack.codes.nbytes for each in matrices) // shape.experts
-        self.copies = _cold_copies(pack_weights(shape, matrices, target.arch))
+        self.copies = _copies_of(pack_weights(shape, matrices, target.arch))
 
     def time(self, bucket: int, plan: Plan) -> float:
         """Microseconds for one call. Raises WrongResult if any row of any call is wrong."""
@@ -130,13 +129,11 @@ def _matrix(matrices: Matrices, expert: int) -> torch.Tensor:
     return dequantize(replace(matrices.stack, **one))[0]
 
 
-def _cold_copies(weights: Weights) -> list[Weights]:
-    """Routing keeps a layer's experts out of the cache; a dense product needs a copy for each call."""
+def _copies_of(weights: Weights) -> list[Weights]:
     if isinstance(weights, Layer):
         return [weights]
     spec, packed = weights
-    count = min(calls_per_round(1), -(-_COLD_BYTES // packed.codes.nbytes))
     return [
         (spec, PackedStack._make(None if tensor is None else tensor.clone() for tensor in packed))
-        for _ in range(count)
+        for _ in range(cold_copies(packed.codes.nbytes))
     ]

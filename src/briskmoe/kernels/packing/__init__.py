@@ -1,6 +1,7 @@
 """Plain weights into the layout that a GPU's kernels read, and back. No value changes."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import torch
 
@@ -8,20 +9,19 @@ from briskmoe.formats.chunks import expert_chunks
 from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.kernels.packing import fragments, rows
-from briskmoe.kernels.specs import FRAGMENTS, ROWS, StackSpec, dtype_name
+from briskmoe.kernels.specs import ELEMENT_DTYPES, FRAGMENTS, ROWS, StackSpec, dtype_name
 
 _LAYOUTS = {ROWS: rows, FRAGMENTS: fragments}
-_ELEMENTS = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float8_e4m3fn: "e4m3fn",
-    torch.float8_e4m3fnuz: "e4m3fnuz",
-}
-_CODE_DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
+_ELEMENTS = {dtype: element for element, dtype in ELEMENT_DTYPES.items()}
 
 
 def layout_for(stack: WeightStack, arch: str | None) -> str:
     return FRAGMENTS if arch == "sm_90" and fragments.can_hold(_spec_of(stack, ROWS, None)) else ROWS
+
+
+def shared_layout(stacks: Iterable[WeightStack], arch: str | None) -> str:
+    """Both products of a layer run on kernels of one kind."""
+    return FRAGMENTS if all(layout_for(stack, arch) == FRAGMENTS for stack in stacks) else ROWS
 
 
 def pack(
@@ -49,7 +49,7 @@ def pack(
 def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -> WeightStack:
     some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)
     plain = _LAYOUTS[spec.layout].unpack(spec, some)
-    codes = plain.codes.view(_CODE_DTYPES.get(spec.element, torch.uint8))
+    codes = plain.codes.view(ELEMENT_DTYPES.get(spec.element, torch.uint8))
     scale, whole_scale = plain.group_scale, None
     if plain.row_scale is not None:
         whole_scale = plain.row_scale[:, :: spec.outputs].contiguous()

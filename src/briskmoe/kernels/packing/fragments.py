@@ -10,6 +10,7 @@ Group scales are int32 [E, steps of 128 columns, strips, words], where each g ha
 import torch
 import torch.nn.functional as F
 
+from briskmoe.formats.elements import pack_nibbles, unpack_nibbles
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.kernels.specs import StackSpec
 
@@ -51,11 +52,11 @@ def scale_words(spec: StackSpec) -> int:
 
 
 def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
-    codes = _split_nibbles(plain.codes) if spec.bits == 4 else plain.codes
+    codes = unpack_nibbles(plain.codes) if spec.bits == 4 else plain.codes
     codes = _into_strips(spec, F.pad(codes, (0, -spec.columns % STEP)))
     split, order = _COLUMN_ORDER[spec.bits]
     codes = codes.unflatten(4, (-1, *split)).permute(order).flatten(2)
-    codes = _join_nibbles(codes) if spec.bits == 4 else codes
+    codes = pack_nibbles(codes) if spec.bits == 4 else codes
     codes = codes.view(torch.int32).unflatten(2, (-1, 128))
     if plain.group_scale is None:
         return plain._replace(codes=codes)
@@ -68,13 +69,13 @@ def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
 
 def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
     codes = packed.codes.flatten(2).view(torch.int16 if spec.bits == 16 else torch.uint8)
-    codes = _split_nibbles(codes) if spec.bits == 4 else codes
+    codes = unpack_nibbles(codes) if spec.bits == 4 else codes
     split, order = _COLUMN_ORDER[spec.bits]
     sizes = (*codes.shape[:2], 2, 8, -1, *split)
     codes = codes.reshape([sizes[axis] for axis in order])
     codes = codes.permute([order.index(axis) for axis in range(len(order))]).flatten(4)
     codes = _out_of_strips(spec, codes)[..., : spec.columns].contiguous()
-    codes = _join_nibbles(codes) if spec.bits == 4 else codes
+    codes = pack_nibbles(codes) if spec.bits == 4 else codes
     if packed.group_scale is None:
         return packed._replace(codes=codes)
     is_block = spec.format == "fp8_block"
@@ -112,14 +113,6 @@ def folds_to_fp8(spec: StackSpec, plain: PackedStack) -> bool:
         return bool((keeps_peak & (drop <= _MXFP8_SPAN)).all())
     is_zero = (plain.codes.view(torch.int32) & 0x77777777).unflatten(2, (-1, 4)).amax(3) == 0
     return bool((is_zero | (relative >= LARGEST_EXPONENT - FP8_SPAN)).all())
-
-
-def _split_nibbles(codes: torch.Tensor) -> torch.Tensor:
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
-
-
-def _join_nibbles(nibbles: torch.Tensor) -> torch.Tensor:
-    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
 
 
 def _into_strips(spec: StackSpec, matrix: torch.Tensor) -> torch.Tensor:
