@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -37,6 +39,10 @@ def require_compiler() -> None:
 def plain_console() -> Console:
     """Prints text as it is, because some of it comes from users' files."""
     return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def export_command(variable: str, path: Path) -> str:
+    return f"export {variable}={shlex.quote(str(path.resolve()))}"
 
 
 @contextlib.contextmanager

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 
 from briskmoe.arguments import FLOATS, INDICES, MAX_EXPERTS, check_integer
-from briskmoe.cli.compiling import add_jobs_option, plain_console, progress_bar, require_compiler
+from briskmoe.cli.compiling import (
+    add_jobs_option,
+    export_command,
+    plain_console,
+    progress_bar,
+    require_compiler,
+)
 from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
 from briskmoe.kernels.specs import BUCKETS, RoutingRule, bucket_of
 from briskmoe.kernels.target import ARCHITECTURES
@@ -92,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
     for line in failures:
         console.print(f"not built: {line}")
     if any(args.out.glob("*/manifest.json")):
-        console.print(f"To use the bundle: export BRISKMOE_PREBUILT={args.out.resolve()}")
+        console.print(f"To use the bundle: {export_command('BRISKMOE_PREBUILT', args.out)}")
     return 1 if failures else 0
 
 

@@ -11,7 +11,13 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from briskmoe.cli.compiling import add_jobs_option, plain_console, progress_bar, require_compiler
+from briskmoe.cli.compiling import (
+    add_jobs_option,
+    export_command,
+    plain_console,
+    progress_bar,
+    require_compiler,
+)
 from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
 from briskmoe.kernels.target import Target, target_of
 from briskmoe.plans.shape import Shape
@@ -72,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         raise OSError(f"{device} cannot be used: {error}") from None
     for line in summary(results.rows()):
         console.print(line)
-    console.print(f"To use the tables: export BRISKMOE_TABLES={args.out.resolve()}")
+    console.print(f"To use the tables: {export_command('BRISKMOE_TABLES', args.out)}")
     return 1 if untuned or unserved else 0
 
 
