@@ -13,13 +13,14 @@ import torch
 from briskmoe import reference
 from briskmoe.formats.elements import decode_scale
 from briskmoe.formats.groups import apply_scale
+from briskmoe.formats.names import served_precision
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
 from briskmoe.kernels.specs import GROUPED, RoutingRule, StackSpec, bucket_of
 from briskmoe.kernels.target import Target, target_of
 from briskmoe.plans import tables
 from briskmoe.plans.choice import Choice, choose
 from briskmoe.plans.problem import DenseProblem, MoeProblem
-from briskmoe.unpacked import projection, served_precision
+from briskmoe.unpacked import projection
 
 _ALIGNMENT = 16
 _ALREADY_CURRENT = contextlib.nullcontext()

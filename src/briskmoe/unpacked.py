@@ -5,7 +5,6 @@ import torch
 from briskmoe import reference
 from briskmoe.formats.chunks import gather_chunks
 from briskmoe.formats.dequantize import dequantize
-from briskmoe.formats.names import A8_FORMATS
 from briskmoe.kernels import packing
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.kernels.specs import StackSpec
@@ -37,13 +36,6 @@ def dequantize_packed(spec: StackSpec, packed: PackedStack) -> torch.Tensor:
         return {"values": dequantize(packing.unpack(spec, packed, chunk))}
 
     return gather_chunks(values_of, (spec.experts, spec.rows, spec.columns), packed.codes.device)["values"]
-
-
-def served_precision(format: str, precision: str) -> str:
-    """`precision`, raised to the lowest that products of `format` can take."""
-    if format not in A8_FORMATS:
-        return "a16"
-    return "a8" if precision == "a4" and format != "mxfp4" else precision
 
 
 def projection(

@@ -12,7 +12,7 @@ from briskmoe.checkpoints.model_config import ModelConfig
 from briskmoe.checkpoints.naming import Place, find_experts
 from briskmoe.checkpoints.schemes import Scheme, quantization_settings, scheme_of
 from briskmoe.checkpoints.shards import cut, local_channels, local_experts
-from briskmoe.formats.names import A8_FORMATS
+from briskmoe.formats.names import A8_FORMATS, served_precision
 
 _MAX_LAYER = 1 << 16
 
@@ -121,9 +121,7 @@ def _describe(matrix: Matrix) -> str:
 
 
 def _precision(scheme: Scheme, format: str) -> str | None:
-    if format not in A8_FORMATS:
-        return None
-    return "a8" if scheme.precision == "a4" and format != "mxfp4" else scheme.precision
+    return served_precision(format, scheme.precision) if scheme.precision and format in A8_FORMATS else None
 
 
 def _static_scale(checkpoint: Checkpoint, places: list[Place]) -> torch.Tensor | None:

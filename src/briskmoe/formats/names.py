@@ -22,3 +22,10 @@ def values_per_code(format: str) -> int:
 
 def default_precision(format: str) -> str:
     return "a8" if format in FP8_FORMATS else "a16"
+
+
+def served_precision(format: str, precision: str) -> str:
+    """`precision`, raised to the lowest that products of `format` can take."""
+    if format not in A8_FORMATS:
+        return "a16"
+    return "a8" if precision == "a4" and format != "mxfp4" else precision
