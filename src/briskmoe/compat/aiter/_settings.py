@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ def read_settings(
         check_flag("doweight_stage1", doweight_stage1)
     return Settings(
         format,
-        format != "mxfp4" or interleaved or _marked_shuffled(w1, w2, name),
+        _are_shuffled(w1, w2, name, may_be_plain=format == "mxfp4" and not interleaved),
         interleaved,
         name,
         None if swiglu_limit is None or swiglu_limit == 0 else _positive("swiglu_limit", swiglu_limit),
@@ -80,8 +81,16 @@ def _positive(name: str, value: float) -> float:
     return check_number(name, value, positive=True)
 
 
-def _marked_shuffled(w1: torch.Tensor, w2: torch.Tensor, activation: str) -> bool:
+def _are_shuffled(w1: torch.Tensor, w2: torch.Tensor, activation: str, may_be_plain: bool) -> bool:
     first, second = getattr(w1, "is_shuffled", None), getattr(w2, "is_shuffled", None)
+    if not may_be_plain:
+        if (first is False or second is False) and not torch.compiler.is_compiling():
+            warnings.warn(
+                "is_shuffled is False, but as in AITER these weights are read as shuffled; "
+                "pass them through shuffle_weight, or give plain weights to briskmoe.Experts",
+                stacklevel=4,
+            )
+        return True
     if first is None and second is None:
         # AITER runs these activations on shuffled weights alone, so their callers need not keep the mark.
         return activation in _GATED_ONLY
