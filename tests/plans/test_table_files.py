@@ -132,3 +132,12 @@ def test_a_failed_write_keeps_the_old_table(tmp_path, monkeypatch):
 def test_merging_keeps_the_faster_row():
     faster, untimed = replace(PLAIN, card="nvidia  h200", plan="b", us=1.0), replace(PLAIN, us=None)
     assert fastest_rows([untimed, PLAIN, faster]) == [faster]
+
+
+def test_a_misspelt_column_is_named_and_a_users_own_is_not(tmp_path):
+    (table := tmp_path / "t.csv").write_text(
+        CLEAN.replace("precision", "Precison").replace("rules_us", "notes")
+    )
+    with pytest.warns(UserWarning, match="'Precison'; did you mean 'precision'") as caught:
+        assert len(read_table(table)) == len(ROWS)
+    assert len(caught) == 1

@@ -1,7 +1,9 @@
 """Tuned tables on disk."""
 
+import difflib
 import math
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +11,11 @@ from pathlib import Path
 from briskmoe.kernels.specs import BUCKETS
 from briskmoe.plans.shape import Shape, ShapeKey
 from briskmoe.plans.shape_cells import DETAIL_COLUMNS, KEY_COLUMNS, read_shape, shape_cells
-from briskmoe.plans.sheet import Record, format_csv, read_records, write_atomically
+from briskmoe.plans.sheet import Record, format_csv, normal_name, read_records, write_atomically
 
 TABLE_VERSION = 1
 SIZE_COLUMNS = ({"hidden", "intermediate"}, {"modeldim", "interdim"}, {"n", "k"})
+_TABLE_COLUMNS = ("version", "arch", "card", "tokens", "token", "plan", "us", "rules_us")
 
 
 class NotATableError(ValueError):
@@ -44,7 +47,20 @@ def card_key(card: str) -> str:
 def read_sheet(path: Path) -> list[Record]:
     """The rows of a tuned table or a shape list, this library's or AITER's."""
     expected = "the columns hidden and intermediate, or model_dim and inter_dim, or N and K"
-    return read_records(path, lambda names: any(sizes <= names for sizes in SIZE_COLUMNS), expected)
+    records = read_records(path, lambda names: any(sizes <= names for sizes in SIZE_COLUMNS), expected)
+    if records and records[0].has("hidden"):
+        _warn_of_misspelt_columns(records[0])
+    return records
+
+
+def _warn_of_misspelt_columns(record: Record) -> None:
+    """Other columns are the user's own notes. A misspelt one would silently give way to its default."""
+    known = {normal_name(column): column for column in (*KEY_COLUMNS, *DETAIL_COLUMNS, *_TABLE_COLUMNS)}
+    absent = known.keys() - record.header.keys()
+    for name, (_, written) in record.header.items():
+        if name not in known and (near := difflib.get_close_matches(name, absent, 1, 0.8)):
+            message = f"{record.path}: ignoring the column {written!r}; did you mean {known[near[0]]!r}?"
+            warnings.warn(message, stacklevel=1)
 
 
 def read_table(path: Path) -> list[Row]:
@@ -58,7 +74,7 @@ def read_table(path: Path) -> list[Row]:
 
 
 def _read_row(record: Record) -> Row:
-    if record.integer("version") != TABLE_VERSION:
+    if record.integer("version", 0) != TABLE_VERSION:
         raise record.error("version", f"{TABLE_VERSION}, the table format that this release reads")
     if not re.fullmatch(r"sm_\d+|gfx[0-9a-f]+", record.word("arch")):
         raise record.error("arch", "an architecture such as sm_90 or gfx942")
