@@ -105,8 +105,12 @@ def main():
     parser.add_argument("--subject", choices=[SUBJECT, "briskmoe-a16"], default=SUBJECT)
     parser.add_argument("--plot", type=Path, help="an image file to write")
     args = parser.parse_args()
-    reports = [json.loads(path.read_bytes()) for path in args.results]
-    if len({(report["device"], report["skew"]) for report in reports}) > 1:
+    try:
+        reports = [json.loads(path.read_bytes()) for path in args.results]
+        runs = {(report["device"], report["skew"]) for report in reports}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"expected files from compare.py --json; got {type(error).__name__}: {error}")
+    if len(runs) > 1:
         parser.error("the files come from different cards, or have different skews")
     grid = by_workload(row for report in reports for row in report["rows"])
     device, rows = reports[0]["device"], [row for cells in grid.values() for row in cells.values()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import torch
 
@@ -18,7 +18,7 @@ from briskmoe.kernels import packing
 from briskmoe.kernels.operands import Layer
 from briskmoe.kernels.specs import LayerSpec, StackSpec
 from briskmoe.kernels.target import target_of
-from briskmoe.layer_options import Model, ModelOptions, check_model, check_sizes
+from briskmoe.layer_options import Model, ModelOptions, check_model, check_option_names, check_sizes
 from briskmoe.packed import DeviceLike, PackedModule, check_device, check_precision
 from briskmoe.unpacked import dequantize_packed, plain_tensors
 
@@ -66,6 +66,7 @@ class Experts(PackedModule):
         `scale_rounding` ("up" or "even") for the MX formats, `fp8_dtype` for the FP8 formats, and
         `truncate` (round toward zero, as AITER does) for int4_channel. `from_quantized` lists the rest.
         """
+        check_option_names(model, cls.from_float)
         recipe = Recipe(format, group_size, block_size, zero_points, scale_rounding, fp8_dtype, truncate)
         check_tensor("w1", w1, FLOATS)
         check_tensor("w2", w2, [w1.dtype], w1.device)
@@ -106,6 +107,7 @@ class Experts(PackedModule):
             input_scale, intermediate_scale: static FP8 activation scales; both or neither.
             device: where the layer is packed; that of w1 unless given.
         """
+        check_option_names(model, cls.from_quantized)
         arguments = {"w1": w1, "w1_scale": w1_scale, "w1_zero_point": w1_zero_point}
         arguments |= {"w2": w2, "w2_scale": w2_scale, "w2_zero_point": w2_zero_point}
         arguments |= {"w1_global_scale": w1_global_scale, "w2_global_scale": w2_global_scale}
@@ -142,6 +144,11 @@ class Experts(PackedModule):
         """Float32 w1 and w2, with the gate rows first: exactly the values that were given."""
         layer = self._layer
         return dequantize_packed(layer.spec.up, layer.up), dequantize_packed(layer.spec.down, layer.down)
+
+    def forward(self, *arguments: object, **options: object) -> NoReturn:
+        raise NotImplementedError(
+            "Experts only hold weights; call briskmoe.fused_moe(x, experts, weights, ids)"
+        )
 
     def extra_repr(self) -> str:
         names = "num_experts", "hidden_size", "intermediate_size", "gated", "format", "precision", "device"

@@ -1,5 +1,7 @@
 """The sizes and model options of a layer, checked before any weight is touched."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import NamedTuple, TypedDict
 
@@ -74,12 +76,17 @@ def check_sizes(w1: torch.Tensor, w2: torch.Tensor, values_per_code: int) -> Siz
     return Sizes(experts, hidden, intermediate, gated=rows != intermediate)
 
 
+def check_option_names(options: ModelOptions, constructor: Callable[..., object]) -> None:
+    """A misspelt keyword of `constructor` ends up among the model's options."""
+    for name in options:
+        if name not in ModelOptions.__optional_keys__:
+            own = inspect.getfullargspec(constructor).kwonlyargs
+            known = ", ".join([*own, *(field.name for field in fields(Model))])
+            raise TypeError(f"{name}: got an unknown option; expected one of {known}")
+
+
 def check_model(options: ModelOptions, format: str, sizes: Sizes, home: torch.device) -> Model:
     """`home` is the device of the weights."""
-    known = [field.name for field in fields(Model)]
-    for name in options:
-        if name not in known:
-            raise TypeError(f"{name}: got an unknown option; expected one of {', '.join(known)}")
     check_have_values(options, home)
     activation = options.get("activation", "silu")
     interleaved, weight_on_input = options.get("interleaved", False), options.get("weight_on_input", False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -92,6 +92,9 @@ class LinearWeight(PackedModule):
     def dequantize(self) -> torch.Tensor:
         """Float32 [N, K]: exactly the values that were given."""
         return dequantize_packed(self._spec, self._packed)[0]
+
+    def forward(self, *arguments: object, **options: object) -> NoReturn:
+        raise NotImplementedError("a LinearWeight only holds weights; call briskmoe.linear(x, weight)")
 
     def extra_repr(self) -> str:
         names = "in_features", "out_features", "format", "precision", "device"

@@ -36,7 +36,8 @@ def check_device(device: DeviceLike | None, default: torch.device) -> torch.devi
     if named.type != "cuda":
         raise ValueError(f"device: got {named}; expected a cpu, cuda or meta device")
     if (named.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"device: got {named}; expected the CPU or one of the {count} GPUs that torch sees")
+        gpus = f" or a GPU up to cuda:{count - 1}" if count else ", since torch sees no GPU"
+        raise ValueError(f"device: got {named}; expected the CPU{gpus}")
     named = torch.device("cuda", torch.cuda.current_device() if named.index is None else named.index)
     target_of(named)
     return named

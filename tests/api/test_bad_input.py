@@ -243,3 +243,16 @@ def test_an_unsupported_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     with pytest.raises(ValueError, match="device: cuda:63 is a Tesla T4"):
         experts_of(random_model("bf16", 2, 32, 32), device="cuda:63")
+
+
+def test_common_slips_are_told_the_way():
+    w1, w2 = ones(2, 64, 32), ones(2, 32, 32)
+    with pytest.raises(TypeError, match=r"groupsize: .* group_size, .* activation"):
+        briskmoe.Experts.from_float(w1, w2, "int4_group", groupsize=64)
+    experts = briskmoe.Experts.from_float(w1, w2, "fp8_channel")
+    with pytest.raises(TypeError, match=r"w1: .* for format 'unquantized'"):
+        briskmoe.Experts.from_quantized(**experts.state_dict())
+    with pytest.raises(NotImplementedError, match=r"briskmoe\.fused_moe"):
+        experts(ones(1, 32))
+    with pytest.raises(NotImplementedError, match=r"briskmoe\.linear"):
+        LinearWeight.from_float(w2[0])(ones(1, 32))

@@ -243,6 +243,17 @@ def test_load_model_follows_transformers_renamings(tmp_path, family):
     assert distance(logits_of(load_model(tmp_path, dtype=torch.float32)), logits_of(model)) < EXACT
 
 
+def test_a_converted_model_is_restored_with_load_state_dict(tmp_path):
+    model = convert_experts(tiny_model("qwen3_moe"), "mxfp4")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="saved after convert_experts"):
+        load_model(tmp_path)
+    other = convert_experts(AutoModelForCausalLM.from_config(copy.deepcopy(model.config)).eval(), "mxfp4")
+    assert not torch.equal(logits_of(other), logits_of(model))
+    other.load_state_dict(model.state_dict())
+    assert torch.equal(logits_of(other), logits_of(model))
+
+
 def test_load_model_names_a_missing_tensor(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -54,6 +54,11 @@ def find_experts(checkpoint: Checkpoint, config: ModelConfig, layer: int) -> lis
     found: dict[int | None, dict[str, Place]] = defaultdict(dict)
     for name in names:
         match = _PROJECTION.fullmatch(name, len(module) + 1)
+        if name.startswith(f"{module}.packed."):
+            raise ValueError(
+                f"{checkpoint.source}: {module} was saved after convert_experts; expected the original "
+                "checkpoint (or convert a model alike, and give it these tensors with load_state_dict)"
+            )
         if match is None:
             raise ValueError(
                 f"{checkpoint.source}: {name} is not supported; "

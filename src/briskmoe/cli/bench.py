@@ -14,6 +14,7 @@ from briskmoe.cli import bench_aiter, bench_report
 from briskmoe.cli.bench_layers import Subject, add_layer_options, subjects_from
 from briskmoe.cli.bench_measure import measure
 from briskmoe.cli.compiling import plain_console
+from briskmoe.cli.shape_options import given_flags
 from briskmoe.kernels.specs import PATHS
 from briskmoe.kernels.target import target_of
 from briskmoe.packed import check_device
@@ -39,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
     if device.type == "meta":
         raise ValueError("--device: got meta; expected cpu or a GPU")
     target = None if device.type == "cpu" else target_of(device)
-    if target is None and (args.kernel or args.path):
-        raise ValueError("--kernel, --path: got one on the CPU, which runs no kernels; expected a GPU")
+    if target is None and (stray := given_flags(args, "kernel", "path")):
+        raise ValueError(f"{stray}: got it on the CPU, which runs no kernels; expected a GPU")
     fp8, device_name = (target.fp8, target.card) if target else (None, "the CPU")
     subjects = subjects_from(args, device, fp8)
 

@@ -92,7 +92,7 @@ def aiter_shapes(args: argparse.Namespace, fp8: torch.dtype | None) -> list[tupl
         )
     betas = {name: value for name in ("beta", "linear_beta") if (value := getattr(args, name)) is not None}
     if betas and "situv2" not in (args.activations or ()):
-        raise ValueError("--beta, --linear-beta: got one without -a situv2; expected both")
+        raise ValueError("--beta, --linear-beta: got one without -a situv2; expected them only with that")
     shapes = []
     for scheme, (hidden, intermediate), dtype, name, weight_on_input in itertools.product(
         args.schemes or range(len(_SCHEMES)),

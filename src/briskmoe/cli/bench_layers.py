@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from briskmoe.cli import bench_aiter
-from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
+from briskmoe.cli.shape_options import add_shape_options, given_flags, shapes_from, whole_number
 from briskmoe.experts import Experts
 from briskmoe.kernels.specs import BUCKETS, bits_of
 from briskmoe.linear import LinearWeight
@@ -137,10 +137,8 @@ def _checkpoint_subjects(
 ) -> list[Subject]:
     from briskmoe.checkpoints import read_top_k
 
-    for option in ("hidden", "intermediate", "experts", "format", "fuse_shared"):
-        if getattr(args, option):
-            flag = "--" + option.replace("_", "-")
-            raise ValueError(f"{flag}: got it with --checkpoint, whose weights are timed as they are")
+    if stray := given_flags(args, "hidden", "intermediate", "experts", "format", "fuse_shared"):
+        raise ValueError(f"{stray}: got it with --checkpoint, whose weights are timed as they are")
     layer, tp, ep = args.layer or 0, args.tp or 1, args.ep or 1
     experts = Experts.from_checkpoint(args.checkpoint, layer, tp_size=tp, ep_size=ep, device=device)
     top_k = args.top_k or read_top_k(args.checkpoint)

@@ -1,7 +1,6 @@
 """Say which plan a layer gets and why; check or merge tuned tables; check a prebuilt bundle."""
 
 import argparse
-import importlib.metadata
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from briskmoe.cli.shape_options import add_shape_options, shapes_from
+from briskmoe.cli.versions import package_version
 from briskmoe.kernels.target import ARCHITECTURES, Target, target_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
@@ -124,11 +124,7 @@ def _describe_bundles(folder: Path) -> int:
 
 
 def _describe_installation() -> int:
-    for package in ("briskmoe", "torch", "triton"):
-        try:
-            print(package, importlib.metadata.version(package))
-        except importlib.metadata.PackageNotFoundError:
-            print(package, "is not installed as a package")
+    print(*map(package_version, ("briskmoe", "torch", "triton")), sep="\n")
     for index in range(torch.cuda.device_count()):
         try:
             target = target_of(torch.device("cuda", index))

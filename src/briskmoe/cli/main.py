@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from briskmoe.cli.versions import package_version
+
 COMMANDS = {
     "bench": "time a layer and check its result",
     "tune": "find the fastest plans on this GPU and write tuned tables",
@@ -21,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="briskmoe", description="Fused, quantized mixture-of-experts layers."
     )
+    parser.add_argument("--version", action="version", version=package_version("briskmoe"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)

@@ -24,6 +24,10 @@ def whole_number(most: int) -> Callable[[str], int]:
     return parse
 
 
+def given_flags(args: argparse.Namespace, *names: str) -> str:
+    return ", ".join("--" + name.replace("_", "-") for name in names if getattr(args, name))
+
+
 def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -> None:
     group = parser.add_argument_group("layers")
     add = group.add_argument
@@ -49,7 +53,12 @@ def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -
     add("--config", type=Path, metavar="FILE", help="a Hugging Face config.json, or its folder")
     add("--tp", type=whole_number(1024), metavar="N", help="with --config: tensor-parallel size")
     add("--ep", type=whole_number(4096), metavar="N", help="with --config: expert-parallel size")
-    add("--format", choices=FORMATS, metavar="FORMAT", help="with --config: in place of the config's own")
+    add(
+        "--format",
+        choices=FORMATS,
+        metavar="FORMAT",
+        help="in place of the config's own; in bench, of any layer's",
+    )
     add("--fuse-shared", action="store_true", help="with --config: shared experts are among the routed ones")
     add("--precision", nargs="+", choices=PRECISIONS, help="in place of each layer's own")
     add("--atomic", action="store_true", help="also cover calls with deterministic=False")
@@ -81,8 +90,8 @@ def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
         )
         folder = args.config if args.config.is_dir() else args.config.parent
         lists.setdefault(f"{folder.resolve().name}-{shape.format}", ShapeList()).add(shape)
-    elif args.tp or args.ep or args.format or args.fuse_shared:
-        raise ValueError("--tp, --ep, --format and --fuse-shared: got one without --config; expected both")
+    elif stray := given_flags(args, "tp", "ep", "format", "fuse_shared"):
+        raise ValueError(f"{stray}: got it without --config; expected it only with that")
     return {name: _overridden(shapes, args) for name, shapes in lists.items()}
 
 

@@ -57,7 +57,10 @@ def check_block_size(format: str, block_size: int | None) -> int:
 
 def check_codes(name: str, codes: object, format: str) -> torch.Tensor:
     check_choice("format", format, FORMATS)
-    return _as_stored(check_tensor(name, codes, CODE_DTYPES[format]))
+    try:
+        return _as_stored(check_tensor(name, codes, CODE_DTYPES[format]))
+    except TypeError as error:
+        raise TypeError(f"{error} for format {format!r}") from None
 
 
 def check_stack(

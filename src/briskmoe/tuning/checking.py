@@ -17,7 +17,8 @@ def why_illegal(row: Row, target: Target | None = None) -> str | None:
     except ValueError as error:
         return str(error)
     if all(plan.name != row.plan for plan in legal):
-        return f"{row.plan!r} is not a legal plan for {row.shape} at {row.bucket} tokens"
+        where = f"{row.shape} at {row.bucket} tokens"
+        return f"{row.plan!r} is not a legal plan for {where}; `briskmoe info --candidates` lists those"
     return None
 
 

@@ -72,7 +72,8 @@ def convert_experts(model: PreTrainedModel, format: str | None = None, **options
     }
     if not modules:
         raise ValueError(
-            "model: its experts are already converted; expected one that has its original weights"
+            "model: its experts are already converted, by convert_experts or load_model; "
+            "expected one that has its original weights, as from_pretrained gives"
         )
     for name, module in modules.items():
         check_module(module)
