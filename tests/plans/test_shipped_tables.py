@@ -1,5 +1,7 @@
 """The tables that come with the package."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from briskmoe.kernels.specs import BUCKETS
 from briskmoe.kernels.target import target_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
-from briskmoe.prebuilt.calls import problem_of
+from briskmoe.prebuilt.calls import Inputs, launches_of, meta_weights, problem_of
 from briskmoe.tuning.checking import faults_of
 from briskmoe.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tuning.trial import Trial
@@ -32,6 +34,7 @@ def test_rows_were_measured_on_nvidia_cards(file):
 
 
 @pytest.mark.gpu
+@pytest.mark.timeout(900, method="thread")  # a table has up to a hundred kernels
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_every_row_is_right_at_both_ends_of_its_bucket(file):
     target = target_of(torch.device("cuda", 0))
@@ -40,6 +43,13 @@ def test_every_row_is_right_at_both_ends_of_its_bucket(file):
         pytest.skip(f"no rows for {target.arch}")
     for shape in dict.fromkeys(row.shape for row in rows):
         trial = Trial(shape, max(row.bucket for row in rows), target, "cuda:0")
+        weights, plans, launches = meta_weights(shape, target.arch), {}, {}
         for row in (row for row in rows if row.shape == shape):
             legal = candidates(problem_of(shape, trial.copies[0], row.bucket), target)
-            assert trial.time(row.bucket, next(plan for plan in legal if plan.name == row.plan)) > 0
+            plan = plans[row.bucket] = next(plan for plan in legal if plan.name == row.plan)
+            needed = launches_of(weights, shape.top_k, row.bucket, Inputs(), plan, target)
+            launches |= {launch.key: launch for launch in needed}
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(lambda launch: launch.compile(), launches.values()))
+        for bucket, plan in plans.items():
+            assert trial.time(bucket, plan) > 0
