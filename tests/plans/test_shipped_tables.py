@@ -1,7 +1,5 @@
 """The tables that come with the package."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -9,7 +7,8 @@ from briskmoe.kernels.specs import BUCKETS
 from briskmoe.kernels.target import target_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
-from briskmoe.prebuilt.calls import Inputs, launches_of, meta_weights, problem_of
+from briskmoe.prebuilt.calls import LayerCall, problem_of
+from briskmoe.prebuilt.warming import compile_together
 from briskmoe.tuning.checking import faults_of
 from briskmoe.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tuning.trial import Trial
@@ -43,13 +42,11 @@ def test_every_row_is_right_at_both_ends_of_its_bucket(file):
         pytest.skip(f"no rows for {target.arch}")
     for shape in dict.fromkeys(row.shape for row in rows):
         trial = Trial(shape, max(row.bucket for row in rows), target, "cuda:0")
-        weights, plans, launches = meta_weights(shape, target.arch), {}, {}
+        calls = []
         for row in (row for row in rows if row.shape == shape):
             legal = candidates(problem_of(shape, trial.copies[0], row.bucket), target)
-            plan = plans[row.bucket] = next(plan for plan in legal if plan.name == row.plan)
-            needed = launches_of(weights, shape.top_k, row.bucket, Inputs(), plan, target)
-            launches |= {launch.key: launch for launch in needed}
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(lambda launch: launch.compile(), launches.values()))
-        for bucket, plan in plans.items():
-            assert trial.time(bucket, plan) > 0
+            plan = next(plan for plan in legal if plan.name == row.plan)
+            calls.append(LayerCall(shape, row.bucket, plan, target))
+        compile_together(launch for call in calls for launch in call.launches())
+        for call in calls:
+            assert trial.time(call.bucket, call.plan) > 0

@@ -4,7 +4,6 @@ import copy
 import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,7 @@ from briskmoe.kernels.target import target_of
 from briskmoe.linear import LinearWeight, linear
 from briskmoe.moe import fused_moe
 from briskmoe.plans.shape import Shape
-from briskmoe.prebuilt.workers import usable_cores
+from briskmoe.prebuilt.warming import compile_together
 from briskmoe.synthetic import random_batch
 from briskmoe.timing import Ceilings, Timing, calls_per_round, cold_copies, time_calls
 from briskmoe.tuning.trial import ERROR_BOUNDS
@@ -117,7 +116,7 @@ def measure(
     on_gpu = device.type != "cpu"
     plans = [job.explain(tokens=tokens) for tokens in token_counts]  # refuses a path before anything is timed
     if on_gpu:
-        _compile_together(job, token_counts)
+        _compile_ahead(job, token_counts)
     for tokens, plan in zip(token_counts, plans):
         torch.manual_seed(tokens)
         batches = [job.batch(tokens, index) for index in range(calls_per_round(tokens) if on_gpu else 1)]
@@ -140,15 +139,14 @@ def measure(
         )
 
 
-def _compile_together(job: _Moe | _Dense, token_counts: Sequence[int]) -> None:
-    """Fills Triton's cache from several threads; left to the calls, kernels would compile one by one."""
-    from briskmoe.kernels.launch import Launch, recording
+def _compile_ahead(job: _Moe | _Dense, token_counts: Sequence[int]) -> None:
+    """Left to the calls, kernels would compile one by one."""
+    from briskmoe.kernels.launch import recording
 
     with recording() as launches:
         for tokens in token_counts:
             job.run(*job.batch(bucket_of(tokens) // 2 + 1, 0))  # the shortest batch with the same kernels
-    with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
-        list(threads.map(Launch.compile, {launch.key: launch for launch in launches}.values()))
+    compile_together(launches)
 
 
 def _error(job: _Moe | _Dense, batches: Sequence[Arguments], timing: Timing) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -89,13 +90,19 @@ def warm_up(
             return 0  # the PyTorch path
         for inputs in variants:
             every += launches_of(held, slots, bucket, inputs, choice.plan, target)
-    launches = {launch.key: launch for launch in every}
-    with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:  # the compiler releases the GIL
-        list(threads.map(_compile_unless_prebuilt, launches.values()))
+    count = compile_together(every)
     with torch.cuda.device(weights.device):
         for launch in every:  # launches with one key may still keep their loaded code apart
             launch.load()
-    return len(launches)
+    return count
+
+
+def compile_together(launches: Iterable[Launch]) -> int:
+    """Fills Triton's cache from several threads, and returns the number of distinct kernels."""
+    distinct = {launch.key: launch for launch in launches}
+    with ThreadPoolExecutor(min(usable_cores(), 16)) as threads:  # the compiler releases the GIL
+        list(threads.map(_compile_unless_prebuilt, distinct.values()))
+    return len(distinct)
 
 
 def _compile_unless_prebuilt(launch: Launch) -> None:
