@@ -78,11 +78,11 @@ def check_sizes(w1: torch.Tensor, w2: torch.Tensor, values_per_code: int) -> Siz
 
 def check_option_names(options: ModelOptions, constructor: Callable[..., object]) -> None:
     """A misspelt keyword of `constructor` ends up among the model's options."""
+    known = [field.name for field in fields(Model)]
     for name in options:
-        if name not in ModelOptions.__optional_keys__:
+        if name not in known:
             own = inspect.getfullargspec(constructor).kwonlyargs
-            known = ", ".join([*own, *(field.name for field in fields(Model))])
-            raise TypeError(f"{name}: got an unknown option; expected one of {known}")
+            raise TypeError(f"{name}: got an unknown option; expected one of {', '.join(own + known)}")
 
 
 def check_model(options: ModelOptions, format: str, sizes: Sizes, home: torch.device) -> Model:

@@ -23,7 +23,7 @@ def test_ragged_layer(backend, storage, path):
     model = random_model(storage, experts=3, hidden=288, inter=160)
     inputs = random_inputs(model, {DIRECT: 2, SMALL_BATCH: 19, GROUPED: 70}[path], top_k=2)
     inputs.ids[0, 1], inputs.ids[-1, 0] = -1, 2
-    plan = Rig(backend, model).plan(inputs, path)
     if storage in WRAPPING:
         backend = replace(backend, target=replace(backend.target, processors=2))
-    Rig(backend, model).check(inputs, plan)
+    rig = Rig(backend, model)
+    rig.check(inputs, rig.plan(inputs, path))
