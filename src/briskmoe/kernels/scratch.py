@@ -19,7 +19,7 @@ class Cut(NamedTuple):
 def cut_for(spec: LayerSpec, plan: Plan, top_k: int, bucket: int) -> Cut:
     """The cut that moves the fewest bytes. Each chunk reads the weights, and each band the intermediate."""
     assert plan.down is not None
-    longest = _LONGEST_CHUNK if bucket == BUCKETS[-1] else min(bucket, _LONGEST_CHUNK)
+    longest = _LONGEST_CHUNK if bucket == BUCKETS[-1] else bucket
     blocks, rest = divmod(spec.down.rows, plan.down.tile.rows)
     most_bands = blocks if is_pipelined(spec.down, plan.path, plan.down.tile) and not rest else 1
     cuts = [
