@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from briskmoe.kernels.hopper.consumer import consume
-from briskmoe.kernels.hopper.ring import allocate, produce
+from briskmoe.kernels.hopper.ring import allocate, produce, row_blocks
 from briskmoe.kernels.launch import Kernel, launch
 from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
 from briskmoe.kernels.slots import await_inputs
@@ -20,7 +20,7 @@ class PipelinedProduct:
     def __init__(self, product: Product, target: Target) -> None:
         self.kernel = Kernel(_pipelined, product, target)
         self.box = [16, product.tile.depth * product.stack.bits // 256, 128]
-        self.blocks = -(-(product.band or product.stack.rows) // product.tile.rows)
+        self.blocks = row_blocks(product)
 
     def __call__(
         self,
