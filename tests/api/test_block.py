@@ -20,15 +20,17 @@ RULES = {
 class Block:
     """Qwen has a gated shared expert, DeepSeek a plain one and a float32 router, GPT-OSS a router bias."""
 
-    def __init__(self, name, device, dtype=torch.bfloat16):
+    def __init__(self, name, device, dtype=torch.bfloat16, inter=32, shared_inter=96):
         matrix = torch.randn(EXPERTS + 1, HIDDEN, **seeded(0)) / HIDDEN**0.5
         self.matrix = matrix if name == "deepseek" else matrix.to(dtype)
         self.rule, self.device, self.dtype = RULES[name], device, dtype
         self.extras = {"qwen": dict(shared_gate=self.matrix[-1:]), "gpt-oss": dict(logit_bias=8 * BIAS)}.get(
             name, {}
         )
-        self.model = random_model("fp8_channel", EXPERTS, HIDDEN, 32)
-        self.shared_model = None if name == "gpt-oss" else random_model("mxfp4", 1, HIDDEN, 96, seed=5)
+        self.model = random_model("fp8_channel", EXPERTS, HIDDEN, inter)
+        self.shared_model = (
+            None if name == "gpt-oss" else random_model("mxfp4", 1, HIDDEN, shared_inter, seed=5)
+        )
         router = briskmoe.Router(self.matrix[:-1], **self.rule, **self.extras).to(device)
         shared = self.shared_model and experts_of(self.shared_model, device=device)
         self.modules = router, experts_of(self.model, device=device, precision="a16"), shared
@@ -62,6 +64,24 @@ def test_on_the_cpu(name):
 @pytest.mark.parametrize(("name", "tokens"), [("qwen", 3), ("deepseek", 2), ("gpt-oss", 130)])
 def test_in_kernels(kernel_device, name, tokens):
     Block(name, kernel_device, torch.float16 if name == "deepseek" else torch.bfloat16).check(tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        pytest.param("qwen", 1, marks=pytest.mark.sanitizer),
+        ("deepseek", 1),
+        ("qwen", 7),
+        ("deepseek", 11),
+        ("qwen", 33),
+    ],
+)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_short_batches_with_the_shared_expert_in_the_routed_kernels(name, tokens, is_mapped):
+    Block(name, "cuda", inter=320, shared_inter=608).check(
+        tokens, torch.arange(EXPERTS) * 2 - 5 if is_mapped else None
+    )
 
 
 def test_an_expert_map_leaves_the_returned_ids_global():

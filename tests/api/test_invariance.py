@@ -48,7 +48,7 @@ def test_every_bucket_has_a_legal_plan_with_the_same_precisions(format, arch):
         layer, call = problem(Shape(format, 6144, 512, 257, 9, "a8"), bucket, target, invariant=True)
         plan = choose(layer, call, target).plan
         assert plan.path == "grouped" and why_not(layer, call, plan, target) is None
-        precisions.add(tuple(stage.precision for stage in plan.stages))
+        precisions.add(plan.precisions)
     assert len(precisions) == 1
 
 

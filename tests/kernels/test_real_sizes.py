@@ -11,7 +11,7 @@ from briskmoe.kernels.runtime.launch import recording
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, SMALL_BATCH, CallSpec
 from support import oracle
 from support.layers import map_tensors, random_inputs, random_model
-from support.rig import BACKENDS, MAIN, Rig, case, cases, precisions_of, same_bits
+from support.rig import BACKENDS, MAIN, Rig, case, cases, same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def test_7168_columns_with_outlier_channels(backend, storage, path):
     for batch in (inputs, inputs._replace(x=outliers)):
         out = rig.check(batch, plan)
         assert same_bits(out, rig.run(batch, plan))
-        bound = max(oracle.WHOLE_ERROR[precision] for precision in precisions_of(plan))
+        bound = max(oracle.WHOLE_ERROR[precision] for precision in plan.precisions)
         error = oracle.relative_error(out, oracle.moe(model, batch).values)
         assert error <= (bound if len(out) >= 32 else 2 * bound)
 

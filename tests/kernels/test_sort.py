@@ -16,7 +16,7 @@ def test_tiles_are_few_even_and_hold_each_slot_once(backend, tile_tokens):
     ids = torch.repeat_interleave(torch.tensor(LOADS))[torch.randperm(sum(LOADS), **seeded(0))].to(DEVICE)
     routing = Routing(ids, torch.ones(len(ids), device=DEVICE), None, None, len(ids), 0, 0)
     order = sort_slots(routing, len(LOADS), 1, tile_tokens, backend.target)
-    tiles, unit = order.tiles[: order.tile_count, :3].tolist(), min(tile_tokens, 32)
+    tiles, unit = order.tiles[: order.tile_count[0], :3].tolist(), min(tile_tokens, 32)
     for expert, load in enumerate(LOADS):
         members = [order.slot_of[start:][:count].tolist() for owner, start, count in tiles if owner == expert]
         assert sorted(slot for tile in members for slot in tile) == (ids == expert).nonzero()[:, 0].tolist()

@@ -47,7 +47,10 @@ class Backend:
         is_mx = spec.up.layout == MFMA and self.target.arch == "gfx950"
         if spec.up.layout == MFMA:
             group = 32 if is_mx else 128
-        return oracle.Rounding(*precisions_of(plan), fp8, group, sum_slack, value_slack, is_mx)
+        slack = sum_slack, value_slack
+        return oracle.Rounding(
+            *precisions_of(plan), fp8, group, *slack, is_mx, int8_results=plan.int8_results
+        )
 
 
 def _backends():

@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from briskmoe.calls import dispatch
+from briskmoe.kernels.families import block_schedule_of
+from briskmoe.kernels.family import BlockSchedule
 from briskmoe.kernels.operands import Batch, Layer
+from briskmoe.plans.choice import choose
 from briskmoe.specs import CallSpec, RoutingRule, Target
 
 
@@ -37,6 +40,13 @@ def run_block(
     if shared is None:
         weights, ids, _ = route_hidden(x, router, rule, options[0].invariant)
         return dispatch.moe(experts, Batch(x, weights, ids, out, None, expert_map), options[0]), weights, ids
+    if fused := _fused_schedule(x, rule, experts, shared, expert_map, options[0]):
+        weights, ids, gate = route_hidden(x, router, rule, invariant=False)
+        result = dispatch.result_for(out, (x, expert_map), x.shape, x.dtype)
+        mapping = None if expert_map is None else expert_map.contiguous()
+        with dispatch.current(x.device):
+            fused(experts, shared, Batch(x, weights, ids, result, None, mapping), gate)
+        return dispatch.deliver(result, out), weights, ids
     with _side_stream(x.device) as aside:
         with aside:
             first = x.new_zeros((len(x), 1), dtype=torch.int32)
@@ -52,6 +62,22 @@ def run_block(
     else:  # addcmul fuses its multiplication only in some elements, which would depend on the batch
         torch.add(routed, from_shared * gate, out=result)
     return routed if out is None else out, weights, ids
+
+
+def _fused_schedule(
+    x: torch.Tensor,
+    rule: RoutingRule,
+    experts: Layer,
+    shared: Layer,
+    expert_map: torch.Tensor | None,
+    options: CallSpec,
+) -> BlockSchedule | None:
+    """The routed experts' launches with the shared expert in them, where the plan has such."""
+    if (target := dispatch.target_for(x.device)) is None or not len(x):
+        return None
+    ids = torch.empty((len(x), rule.top_k + rule.shared_experts), dtype=torch.int32, device="meta")
+    call = Batch(x, None, ids, None, None, expert_map).spec(options)
+    return block_schedule_of(experts.spec, shared.spec, call, choose(experts.spec, call, target).plan, target)
 
 
 def route_hidden(x: torch.Tensor, router: RouterTensors, rule: RoutingRule, invariant: bool) -> Routed:

@@ -58,11 +58,11 @@ def moe(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
     if out is None and x_scale is None:
         result = torch.empty_like(x)  # the quickest allocation, for the usual call
     else:
-        result = _result_for(
+        result = result_for(
             out, (x, weights, ids, x_scale, expert_map, row_count), x.shape, options.out_dtype
         )
     if ids.numel() == 0 or x.is_meta:
-        return _deliver(result.zero_(), out)
+        return deliver(result.zero_(), out)
     tensors = (
         x,
         weights.contiguous() if weights.dtype is torch.float32 else weights.float().contiguous(),
@@ -74,7 +74,7 @@ def moe(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
         None,
     )
     _run(layer, batch_of(tensors), options)
-    return result if out is None else _deliver(result, out)
+    return result if out is None else deliver(result, out)
 
 
 def dense(
@@ -82,22 +82,22 @@ def dense(
 ) -> torch.Tensor:
     """`x` is [..., K]; the result has the same leading axes."""
     stack = layer.spec.up
-    result = _result_for(out, (x, x_scale), (*x.shape[:-1], stack.rows), options.out_dtype)
+    result = result_for(out, (x, x_scale), (*x.shape[:-1], stack.rows), options.out_dtype)
     if x.numel() and not x.is_meta:
         rows = aligned(x).view(-1, stack.columns)
         x_scale = None if x_scale is None else _row_scales(x_scale, len(rows))
         batch = Batch(rows, None, None, result.view(-1, stack.rows), x_scale)
         _run(layer, batch, options)
-    return _deliver(result, out)
+    return deliver(result, out)
 
 
 def batched(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
     """`given.x` and `given.out` are [E, capacity, H], and `options.path` is BATCHED."""
     x, out, x_scale, counts = aligned(given.x), given.out, given.x_scale, given.counts
     assert counts is not None
-    result = _result_for(out, (x, x_scale, counts), x.shape, options.out_dtype)
+    result = result_for(out, (x, x_scale, counts), x.shape, options.out_dtype)
     if x.numel() == 0 or x.is_meta:
-        return _deliver(result, out)
+        return deliver(result, out)
     experts, capacity, _ = x.shape
     rows, result_rows = x.flatten(0, 1), result.flatten(0, 1)
     if x_scale is not None:
@@ -111,7 +111,7 @@ def batched(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
         ids = torch.arange(experts, dtype=torch.int32, device=x.device)[:, None].where(is_row, -1).view(-1, 1)
         routed = Batch(rows, torch.ones_like(ids, dtype=torch.float32), ids, result_rows, x_scale)
         moe(layer, routed, options._replace(path=None))
-    return _deliver(result, out)
+    return deliver(result, out)
 
 
 def serves_batched(layer: LayerSpec, call: CallSpec, device: torch.device) -> bool:
@@ -203,7 +203,7 @@ def _count(row_count: torch.Tensor, tokens: int) -> torch.Tensor:
     return (row_count if row_count.dtype is torch.int32 else row_count.clamp(0, tokens).int()).reshape(1)
 
 
-def _result_for(
+def result_for(
     out: torch.Tensor | None, inputs: tuple[Any, ...], shape: Any, dtype: torch.dtype
 ) -> torch.Tensor:
     """`out`, if kernels can write into it. A strided input is copied first, so its extent does not matter."""
@@ -214,7 +214,7 @@ def _result_for(
     return inputs[0].new_empty(shape, dtype=dtype)
 
 
-def _deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     if out is None or out is result:
         return result
     out.detach().copy_(result)

@@ -3,7 +3,7 @@
 import functools
 
 from briskmoe.kernels.cdna import family as cdna
-from briskmoe.kernels.family import Family, Schedule
+from briskmoe.kernels.family import BlockSchedule, Family, Schedule
 from briskmoe.kernels.hopper import family as hopper
 from briskmoe.kernels.portable import family as portable
 from briskmoe.specs import CallSpec, LayerSpec, Plan, Target
@@ -15,3 +15,10 @@ FAMILIES = {family.NAME: family for family in _IN_ORDER}
 @functools.cache
 def schedule_of(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
     return FAMILIES[plan.family].build(layer, call, plan, target)
+
+
+@functools.cache
+def block_schedule_of(
+    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> BlockSchedule | None:
+    return FAMILIES[plan.family].build_with_shared(layer, shared, call, plan, target)

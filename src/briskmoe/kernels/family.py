@@ -3,10 +3,15 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol
 
+import torch
+
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
 from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target
 
 Schedule = Callable[[Layer, Batch], None]  # fills `batch.out`, which has at least one row
+
+# The routed layer, a shared expert, a batch of 16-bit rows, and the shared expert's factor for each row.
+BlockSchedule = Callable[[Layer, Layer, Batch, torch.Tensor | None], None]
 
 
 class Layout(Protocol):
@@ -23,6 +28,7 @@ class Layout(Protocol):
 class Family(Protocol):
     NAME: str
     SCHEDULES: Mapping[str, str]  # the path of each
+    INT8_SCHEDULES: tuple[str, ...]  # those that can store the slots' results in 8 bits
 
     @property
     def layout(self) -> Layout: ...
@@ -43,3 +49,7 @@ class Family(Protocol):
 
     def scratch_bytes(self, layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int: ...
     def build(self, layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule: ...
+    def build_with_shared(
+        self, layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
+    ) -> BlockSchedule | None:
+        """The plan's launches with a shared expert in them, if it has such. They follow the router's."""

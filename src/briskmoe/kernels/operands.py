@@ -68,6 +68,12 @@ class Batch(NamedTuple):
         bucket = bucket_of(tokens) if self.counts is None else options.bucket
         return CallSpec._make((bucket, *others, *options[1 + len(others) :]))
 
+    def routing(self, first_token: int = 0) -> "Routing":
+        mapped = 0 if self.expert_map is None else self.expert_map.shape[0]
+        return Routing(
+            self.ids, self.weights, self.expert_map, self.row_count, self.ids.numel(), mapped, first_token
+        )
+
     @classmethod
     def of_spec(cls, layer: LayerSpec, call: CallSpec, tokens: int) -> "Batch":
         """The inverse of `spec`, on the meta device."""
@@ -114,7 +120,7 @@ class Order(NamedTuple):
     slot_of: Any  # [position]; None for expert-major input, as are the two other tensors of the sort
     position_of: Any  # [slot]
     tiles: torch.Tensor  # [tile, 4]: expert, first position, slots, unused
-    tile_count: torch.Tensor
+    tile_count: torch.Tensor  # followed by the number of slots in them
     counts: Any  # [block of slots, expert]: the sort's own, held while later kernels overlap it
 
 

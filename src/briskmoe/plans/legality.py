@@ -42,15 +42,18 @@ def fits_path(call: CallSpec, path: str) -> bool:
 def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
     if not fits_path(call, plan.path):
         return f"the {plan.path} path cannot serve this call"
-    if any(PRECISIONS.index(stage.precision) > PRECISIONS.index(call.precision) for stage in plan.stages):
+    if any(PRECISIONS.index(each) > PRECISIONS.index(call.precision) for each in plan.precisions):
         return f"it rounds activations below {call.precision}"
     if plan.atomic and not call.atomic:
         return "its sums have no fixed order"
+    if plan.int8_results and plan.schedule not in FAMILIES[plan.family].INT8_SCHEDULES:
+        return f"{plan.schedule} has no 8-bit results"
     return FAMILIES[plan.family].why_not(layer, call, plan, target)
 
 
 def _parse(name: str, layer: LayerSpec, target: Target) -> Plan:
-    head, *words = name.removesuffix("/atomic").split("/")
+    head, *words = name.split("/")
+    suffix = words.pop() if words and words[-1] in ("atomic", "int8") else None
     found = [match for word in words if (match := _STAGE.fullmatch(word))]
     if not len(found) == len(words) == len(layer.stacks):
         raise ValueError(
@@ -65,5 +68,12 @@ def _parse(name: str, layer: LayerSpec, target: Target) -> Plan:
         else:
             schedule = head.removeprefix(f"{family.NAME}.") if head.startswith(f"{family.NAME}.") else None
         if schedule and schedule in family.SCHEDULES:
-            return Plan(family.NAME, schedule, family.SCHEDULES[schedule], stages, name.endswith("/atomic"))
+            return Plan(
+                family.NAME,
+                schedule,
+                family.SCHEDULES[schedule],
+                stages,
+                suffix == "atomic",
+                suffix == "int8",
+            )
     raise ValueError(f"no family has a schedule {head!r}")

@@ -41,6 +41,7 @@ class Plan:
     path: str  # of that schedule
     stages: tuple[Stage, ...]  # one for each of the layer's stacks
     atomic: bool = False  # the last stage adds into the output, in no fixed order
+    int8_results: bool = False  # each slot's result is stored in 8 bits until it is summed
 
     @property
     def up(self) -> Stage:
@@ -54,7 +55,13 @@ class Plan:
     def name(self) -> str:
         """Identifies the plan in tuned tables."""
         stages = (stage.name for stage in self.stages)
-        return "/".join([f"{self.family}.{self.schedule}", *stages, *["atomic"] * self.atomic])
+        suffixes = ["atomic"] * self.atomic + ["int8"] * self.int8_results
+        return "/".join([f"{self.family}.{self.schedule}", *stages, *suffixes])
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        """Of all that it rounds. 8-bit results count as a8."""
+        return *(stage.precision for stage in self.stages), *["a8"] * self.int8_results
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Gemm:
     capacity: int = 0  # slots that a small batch may have
     activation: Activation | None = None
     weighted: bool = False  # applies the routing weight
+    is_shared: bool = False  # of a shared expert, which has no routing
     input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
     output_precision: str = "a16"
     slab: int = 0  # rows of each expert that one launch multiplies; 0 for all

@@ -13,6 +13,7 @@ from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, Stage, Tar
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
+INT8_SCHEDULES: tuple[str, ...] = ()
 candidates = rules.candidates
 
 
@@ -52,3 +53,9 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
     run = (schedules.tiled if plan.path == GROUPED else schedules.streamed)(layer, call, plan, target)
     # A chunk's activations stay below 2 GiB, which is as far as a buffer's offsets reach.
     return chunking.in_chunks(run, chunking.chunk_tokens(layer, call, _unsplit(plan)))
+
+
+def build_with_shared(
+    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> None:
+    return None

@@ -15,15 +15,13 @@ _LONGEST_CHUNK = 1 << 16
 
 def in_chunks(run: Callable[[Layer, Activations, Routing, torch.Tensor], None], most_tokens: int) -> Schedule:
     def run_each(layer: Layer, batch: Batch) -> None:
-        x, weights, ids, out, x_scale, expert_map, row_count, _ = batch
-        tokens, mapped = x.shape[0], 0 if expert_map is None else expert_map.shape[0]
+        tokens, chunk = batch.x.shape[0], batch
         size = cdiv(tokens, cdiv(tokens, most_tokens))  # the fewest chunks, since each reads the weights
         for first in range(0, tokens, size):
             if size < tokens:
-                x, weights, ids, out = (each[first : first + size] for each in batch[:4])  # type: ignore[index]
-                x_scale = None if batch.x_scale is None else batch.x_scale[first : first + size]
-            routing = Routing(ids, weights, expert_map, row_count, ids.numel(), mapped, first)
-            run(layer, Activations(x, x_scale), routing, out)
+                by_token = (each if each is None else each[first : first + size] for each in batch[:5])
+                chunk = Batch._make((*by_token, *batch[5:]))
+            run(layer, Activations(chunk.x, chunk.x_scale), chunk.routing(first), chunk.out)
 
     return run_each
 

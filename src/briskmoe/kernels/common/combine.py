@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 
 from briskmoe.checks.sizes import cdiv
+from briskmoe.kernels.common.int8_sum import sum_int8
 from briskmoe.kernels.common.slots import await_inputs, local_expert
 from briskmoe.kernels.operands import Order, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import LayerSpec, Target
 
 _WIDTH = 1024
+_INT8_SHAPE = 1024, 2
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class _Sum:
     top_k: int
     weighted: bool
     dependent: bool
-    width: int = _WIDTH
+    is_int8: bool
+    width: int
 
 
 def combine(
@@ -35,23 +38,93 @@ def combine(
     layer: LayerSpec,
     target: Target,
     scales: torch.Tensor | None = None,
+    is_int8: bool = False,
 ) -> None:
     """Fill as many columns of `out` as `results` has. With `order`, the results are in sorted order.
 
     `scales` has a factor for each row of `results`, which the down GEMM did not apply.
     """
     tokens, columns = out.shape[0], results.shape[1]
-    kernel = _kernel(
-        columns, layer.down.rows, layer.up.experts, routing.slots // tokens, not layer.weight_on_input, target
-    )
-    grid = tokens * cdiv(columns, _WIDTH), 1
-    launch(kernel, grid, results, scales, routing, order and order.position_of, out)
+    kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, is_int8, target)
+    launch(kernel, (tokens * parts, 1), results, scales, routing, order and order.position_of, out)
+
+
+def combine_with_shared(
+    results: torch.Tensor,
+    routing: Routing,
+    shared: torch.Tensor,
+    gate: torch.Tensor | None,
+    out: torch.Tensor,
+    layer: LayerSpec,
+    target: Target,
+) -> None:
+    """Also adds each token's row of `shared`, times its `gate`."""
+    tokens, columns = out.shape
+    kernel, parts = _kernel(_combine_with_shared, layer, columns, routing.slots // tokens, False, target)
+    launch(kernel, (tokens * parts, 1), results, routing, shared, gate, out)
 
 
 @functools.cache
-def _kernel(columns: int, pitch: int, experts: int, top_k: int, weighted: bool, target: Target) -> Kernel:
-    constant = _Sum(columns, pitch, experts, top_k, weighted, target.dependent_launch)
-    return Kernel(_combine, constant, target, aligned=("results", "position_of", "out"))
+def _kernel(
+    function: triton.JITFunction, layer: LayerSpec, columns: int, top_k: int, is_int8: bool, target: Target
+) -> tuple[Kernel, int]:
+    """With the number of programs for each token."""
+    width, warps = _INT8_SHAPE if is_int8 else (_WIDTH, 4)
+    sizes = columns, layer.down.rows, layer.up.experts, top_k
+    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8, width)
+    aligned = "results", "position_of", "shared", "out"
+    return Kernel(function, constant, target, warps, aligned=aligned), cdiv(columns, width)
+
+
+@triton.jit
+def _place(S: tl.constexpr) -> tl.tuple:
+    """The program's token and first column."""
+    PARTS: tl.constexpr = (S.columns + S.width - 1) // S.width
+    return tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * S.width
+
+
+@triton.jit
+def _slots_of(
+    token: tl.tensor, routing: Routing, position_of: tl.tensor, scales: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    """Each slot's row of the results or -1, and its factor.
+
+    These are read before the wait: the down GEMM is the only kernel that can still be running, and it writes
+    none of them.
+    """
+    TOP_K: tl.constexpr = S.top_k
+    rows, factors = (), ()
+    for choice in tl.static_range(TOP_K):
+        slot = token * TOP_K + choice
+        if position_of is None:
+            row = tl.where(local_expert(routing, slot, TOP_K, S.experts) >= 0, slot, -1)
+        else:
+            row = tl.load(position_of + slot)
+        factor = tl.where(row >= 0, tl.load(routing.weights + slot), 0.0) if S.weighted else 1.0
+        rows += (row,)
+        factors += (factor if scales is None else factor * tl.load(scales + row, row >= 0, 0.0),)
+    return rows, factors
+
+
+@triton.jit
+def _sum(
+    results: tl.tensor, rows: tl.tuple, factors: tl.tuple, first_column: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    WIDTH: tl.constexpr = S.width
+    total, column = tl.zeros([WIDTH], tl.float32), first_column + tl.arange(0, WIDTH)
+    for choice in tl.static_range(len(rows)):
+        address = results + rows[choice].to(tl.int64) * S.columns + column
+        total += (
+            tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32) * factors[choice]
+        )
+    return total
+
+
+@triton.jit
+def _store(out: tl.tensor, total: tl.tensor, S: tl.constexpr) -> None:
+    token, first_column = _place(S)
+    column = first_column + tl.arange(0, total.shape[0])
+    tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)
 
 
 @triton.jit
@@ -63,28 +136,26 @@ def _combine(
     out: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    TOP_K: tl.constexpr = S.top_k
-    WIDTH: tl.constexpr = S.width
-    PARTS: tl.constexpr = (S.columns + WIDTH - 1) // WIDTH
-    token = tl.program_id(0) // PARTS
-    column = tl.program_id(0) % PARTS * WIDTH + tl.arange(0, WIDTH)
-    # The down GEMM is the only kernel that can still be running, and it writes none of these.
-    rows, weights = (), ()
-    for choice in tl.static_range(TOP_K):
-        slot = token * TOP_K + choice
-        if position_of is None:
-            row = tl.where(local_expert(routing, slot, TOP_K, S.experts) >= 0, slot, -1)
-        else:
-            row = tl.load(position_of + slot)
-        rows += (row,)
-        if S.weighted:
-            weights += (tl.where(row >= 0, tl.load(routing.weights + slot), 0.0),)
+    token, first_column = _place(S)
+    rows, factors = _slots_of(token, routing, position_of, scales, S)
     await_inputs(S.dependent)
-    total = tl.zeros([WIDTH], tl.float32)
-    for choice in tl.static_range(TOP_K):
-        address = results + rows[choice].to(tl.int64) * S.columns + column
-        result = tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32)
-        if scales is not None:
-            result *= tl.load(scales + rows[choice], rows[choice] >= 0, 0.0)
-        total += result * weights[choice] if S.weighted else result
-    tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)
+    if S.is_int8:
+        total = sum_int8(results, rows, factors, first_column, S)
+    else:
+        total = _sum(results, rows, factors, first_column, S)
+    _store(out, total, S)
+
+
+@triton.jit
+def _combine_with_shared(
+    results: tl.tensor, routing: Routing, shared: tl.tensor, gate: tl.tensor, out: tl.tensor, S: tl.constexpr
+) -> None:
+    token, first_column = _place(S)
+    rows, factors = _slots_of(token, routing, None, None, S)
+    factor = 1.0 if gate is None else tl.load(gate + token)
+    await_inputs(S.dependent)
+    _store(
+        out,
+        _sum(results, rows, factors, first_column, S) + _sum(shared, (token,), (factor,), first_column, S),
+        S,
+    )

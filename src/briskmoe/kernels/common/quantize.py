@@ -58,8 +58,12 @@ def prepare(
     *,
     in_mma_order: bool = False,
     beside_sort: bool = False,
+    filled: torch.Tensor | None = None,
 ) -> Activations:
-    """`beside_sort` says that the sort was launched last, so `source` is ready and need not be waited for."""
+    """`beside_sort` says that the sort was launched last, so `source` is ready and need not be waited for.
+
+    Rows from `filled[0]` on are skipped. The last launch must not have written that number.
+    """
     x, scales = source
     rows, columns = x.shape
     kernel, height = _kernel(
@@ -67,7 +71,8 @@ def prepare(
     )
     out = empty_activations(x, rows, columns, precision, target)
     source = Activations(x.view(torch.uint8), scales) if scales is not None else source
-    launch(kernel, (cdiv(rows, height), 1), source, out, fixed_scale if precision == "a8" else None, rows)
+    fixed_scale = fixed_scale if precision == "a8" else None
+    launch(kernel, (cdiv(rows, height), 1), source, out, fixed_scale, rows, filled)
     return out
 
 
@@ -142,8 +147,17 @@ def _in_mma_order(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _convert(
-    source: Activations, out: Activations, fixed_scale: tl.tensor, rows: tl.tensor, C: tl.constexpr
+    source: Activations,
+    out: Activations,
+    fixed_scale: tl.tensor,
+    rows: tl.tensor,
+    filled: tl.tensor,
+    C: tl.constexpr,
 ) -> None:
+    if filled is not None:
+        rows = tl.load(filled)
+        if tl.program_id(0) * C.height >= tl.maximum(rows, 1):  # one program stays, to wait
+            return
     if C.beside_sort:
         gdc_launch_dependents()
     else:

@@ -7,11 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
-from briskmoe.kernels.common.slots import await_inputs
+from briskmoe.kernels.common.slots import await_inputs, prefetch
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import RoutingRule, Target
 
-_LOWEST = tl.constexpr(-3.4028234e38)  # ranks last, yet above the -inf of what may not be chosen
+_LOWEST = tl.constexpr(-3.4028234e38)
+_BARRED = tl.constexpr(-0x7F800000)  # the key of what may not be chosen, below that of `_LOWEST`
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,20 @@ def _kernel(rule: RoutingRule, experts: int, parts: int, target: Target) -> Kern
 
 
 @triton.jit
-def _first_best(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    # As integers of the same order, whose maximum is one warp instruction. No value is NaN.
-    bits = values.to(tl.int32, bitcast=True)
-    keys = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+def _key_of(values: tl.tensor) -> tl.tensor:
+    """Integers of the same order, whose maximum is one warp instruction. NaN ranks last."""
+    bits = tl.where(values > _LOWEST, values, _LOWEST).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _value_of(keys: tl.tensor) -> tl.tensor:
+    magnitude = tl.abs(keys).to(tl.float32, bitcast=True)
+    return tl.where(keys < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _first_best(keys: tl.tensor, index: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(keys == tl.max(keys), index, 1 << 30))
 
 
@@ -74,15 +85,17 @@ def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
 def _keep_best_groups(rank: tl.tensor, BY_TWO: tl.constexpr, R: tl.constexpr) -> tl.tensor:
     merit = tl.max(rank, 1)
     if BY_TWO:
-        member = tl.arange(0, R.padded_group_size)[None, :]
-        best = tl.min(tl.where(rank == merit[:, None], member, 1 << 30), 1)
-        merit += tl.max(tl.where(member == best[:, None], -float("inf"), rank), 1)
+        is_best = rank == merit[:, None]
+        second = tl.where(
+            tl.sum(is_best.to(tl.int32), 1) > 1, merit, tl.max(tl.where(is_best, _BARRED, rank), 1)
+        )
+        merit = _key_of(_value_of(merit) + _value_of(second))
     group = tl.arange(0, R.padded_groups)
-    merit = tl.where(group < R.rule.groups, tl.where(merit > _LOWEST, merit, _LOWEST), -float("inf"))
+    merit = tl.where(group < R.rule.groups, merit, _BARRED)
     is_kept = group < 0
     for _ in range(R.rule.top_groups):
-        is_kept |= group == _first_best(tl.where(is_kept, -float("inf"), merit), group)
-    return tl.where(is_kept[:, None], rank, -float("inf"))
+        is_kept |= group == _first_best(tl.where(is_kept, _BARRED, merit), group)
+    return tl.where(is_kept[:, None], rank, _BARRED)
 
 
 @triton.jit
@@ -104,7 +117,6 @@ def _route(
     gate: tl.tensor,
     R: tl.constexpr,
 ) -> None:
-    await_inputs(R.dependent)
     RULE: tl.constexpr = R.rule
     GROUP_SIZE: tl.constexpr = R.experts // RULE.groups
     token = tl.program_id(0).to(tl.int64)
@@ -113,6 +125,11 @@ def _route(
     expert = tl.where(exists, group * GROUP_SIZE + member, R.experts)
     PITCH: tl.constexpr = R.experts + (0 if gate is None else 1)
     logits += token * (R.parts * PITCH)
+    if R.dependent and correction is not None:
+        prefetch(correction + tl.minimum(expert, R.experts - 1))
+    if R.dependent and logit_bias is not None:
+        prefetch(logit_bias + tl.minimum(expert, R.experts - 1))
+    await_inputs(R.dependent)
     logit = _sum_of_parts(logits + expert, exists, PITCH, R)
     if logit_bias is not None:
         logit += tl.load(logit_bias + expert, exists, 0.0).to(tl.float32)
@@ -128,7 +145,7 @@ def _route(
         score = _sqrt_softplus(logit)
     # Logits rank as their scores do, and do not round into ties.
     rank = logit if correction is None else score + tl.load(correction + expert, exists, 0.0).to(tl.float32)
-    rank = tl.where(exists, tl.where(rank > _LOWEST, rank, _LOWEST), -float("inf"))
+    rank = tl.where(exists, _key_of(rank), _BARRED)
     if RULE.top_groups < RULE.groups:
         rank = _keep_best_groups(rank, correction is not None and GROUP_SIZE > 1, R)
 
@@ -137,7 +154,7 @@ def _route(
     for choice in range(RULE.top_k):
         best = _first_best(rank, expert)
         chosen = tl.where(slot == choice, best, chosen)
-        rank = tl.where(expert == best, -float("inf"), rank)
+        rank = tl.where(expert == best, _BARRED, rank)
     is_routed = slot < RULE.top_k
     place = tl.where(is_routed, chosen // GROUP_SIZE * R.padded_group_size + chosen % GROUP_SIZE, 0)
     weight = tl.where(is_routed, tl.gather(tl.reshape(score, [score.numel]), place, 0), 0.0)

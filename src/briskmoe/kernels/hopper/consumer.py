@@ -68,9 +68,10 @@ def _run_tile(
 
     results, row_scales = (), ring.row_scales.index(last).slice(128 * SIDE, 128)
     for piece in gl.static_range(piece_count(WIDTH)):
-        sums = by_token(times_rows(first[0][piece], first[1]), times_rows(second[0][piece], second[1]))
+        sums, ones = by_token(first[0][piece], second[0][piece]), gl.full_like(first[0][piece], 1.0)
+        units = by_token(times_rows(ones, first[1]), times_rows(ones, second[1]))
         results += (
-            scale_results(sums, row_scales, piece_of(ring.token_scales, last, WIDTH, piece), stack, G),
+            scale_results(sums, units, row_scales, piece_of(ring.token_scales, last, WIDTH, piece), stack, G),
         )
     if G.output_precision == "sum":
         for piece in gl.static_range(piece_count(WIDTH)):

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.common.activation import activate
 from briskmoe.kernels.hopper.dequantize import result_factor
+from briskmoe.kernels.hopper.int8_results import store_int8
 from briskmoe.kernels.hopper.ring import given_row
 from briskmoe.kernels.operands import Order, PackedStack
 
@@ -31,17 +32,22 @@ def by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
 @gluon.jit
 def scale_results(
     results: gl.tensor,
+    units: gl.tensor,
     row_scales: gl.shared_memory_descriptor,
     token_scales: gl.shared_memory_descriptor,
     stack: PackedStack,
     G: gl.constexpr,
 ) -> gl.tensor:
+    """`units` holds what each sum is relative to, which is 1 unless there are row scales."""
     LAYOUT: gl.constexpr = results.type.layout
     if stack.row_scale is not None:
-        results *= (row_scales.load(gl.SliceLayout(0, LAYOUT)) * result_factor(G.stack, G.precision))[None, :]
+        results *= (
+            units
+            * (row_scales.load(gl.SliceLayout(0, LAYOUT)) * result_factor(G.stack, G.precision))[None, :]
+        )
     elif result_factor(G.stack, G.precision) != 1.0:
         results *= result_factor(G.stack, G.precision)
-    if G.precision == "a8":
+    if G.precision == "a8" and (G.output_precision != "int8" or stack.bias is not None):  # else the sum does
         results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
     return results
 
@@ -99,6 +105,23 @@ def store_results(
         member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))
         results *= gl.load(weights + gl.load(order.slot_of + start + gl.minimum(member, count - 1)))[:, None]
     results = _with_bias(results, stack, expert, first_row, G)
+    if G.output_precision == "int8":
+        store_int8(results, out, start + FIRST_TOKEN, count - FIRST_TOKEN, first_row, G.slab or G.stack.rows)
+    else:
+        _store_16_bits(results, out, tile, FIRST_TOKEN, first_row, G)
+
+
+@gluon.jit
+def _store_16_bits(
+    results: gl.tensor,
+    out: gl.tensor,
+    tile: gl.tuple,
+    FIRST_TOKEN: gl.constexpr,
+    first_row: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    _, start, count = tile
+    TOKENS: gl.constexpr = results.shape[0]
     if G.stack.gated:
         gate, up = gl.split(gl.reshape(results, [TOKENS, 64, 2]))
         results = gl.convert_layout(activate(gate, up, G), _result_layout(TOKENS, 64), assert_trivial=True)

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from briskmoe.kernels.common import chunking
-from briskmoe.kernels.family import Schedule
+from briskmoe.kernels.family import BlockSchedule, Schedule
 from briskmoe.kernels.hopper import layout as layout
 from briskmoe.kernels.hopper import limits, rules
 from briskmoe.specs import (
@@ -20,7 +20,9 @@ from briskmoe.specs import (
 )
 
 NAME, SCHEDULES, candidates = rules.FAMILY, rules.SCHEDULES, rules.candidates
+INT8_SCHEDULES: tuple[str, ...] = ("pipelined",)
 _MOST_GRID_ROWS = 65535
+_MOST_SHARED_TOKENS = 64  # for a shared expert inside the streamed GEMMs, which read it once for each tile
 
 
 def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
@@ -64,7 +66,7 @@ def schedule_for(layer: LayerSpec, path: str, stages: tuple[Stage, ...], target:
 
 def arithmetic(plan: Plan) -> Hashable:
     """A pipelined tile adds along K in one order, whatever its block_m."""
-    return tuple(stage.precision for stage in plan.stages) if plan.schedule == "pipelined" else plan
+    return plan.precisions if plan.schedule == "pipelined" else plan
 
 
 def scratch_bytes(layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int:
@@ -78,3 +80,20 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
     from briskmoe.kernels.hopper import schedules
 
     return schedules.BY_NAME[plan.schedule](layer, call, plan, target)
+
+
+def build_with_shared(
+    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> BlockSchedule | None:
+    # A much wider one would run long on the few programs that its share of the routed tiles gives it.
+    is_narrow = shared.down.columns <= call.top_k * layer.down.columns
+    if (
+        plan.schedule not in limits.STREAMED
+        or call.bucket > _MOST_SHARED_TOKENS
+        or shared.up.layout != layout.NAME
+        or not is_narrow
+    ):
+        return None
+    from briskmoe.kernels.hopper import shared_expert
+
+    return shared_expert.build(layer, shared, call, plan, target)

@@ -10,6 +10,7 @@ from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target, 
 PIPELINED_BLOCK_M = (16, 32, 64, 96, 128, 160)
 _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load and the next one's first result
 SUMMING = ("direct", "small_batch_summed")  # schedules whose down GEMM sums a token's slots
+STREAMED = ("small_batch", "streamed", *SUMMING)
 LEAST_STAGES = 3
 MOST_ATOMIC_SLOTS = 16  # of a token; each adds a 16-bit rounding, and more would pass the error bound
 _L2_BYTES_FOR_SUMS = 16 << 20
@@ -78,8 +79,11 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     step = fragments * (2 * bits + scales) + (4 if tile.block_m <= 2 else 16 * blocks)
     loaded = steps * step + (tile.stages * (terms + 3) if summed_slots else terms)
     decoding = 6 + steps + 8 * stack.must_scale_weights if stack.bits == 4 else 0
-    needed = round_up(loaded + decoding + 6 * fragments * blocks + 28, 8)
-    # Take all that is free at the same occupancy, and no more than one program's warps can have.
+    return most_registers(round_up(loaded + decoding + 6 * fragments * blocks + 28, 8), tile)
+
+
+def most_registers(needed: int, tile: Tile) -> int:
+    """All that is free at the same occupancy, and no more than one program's warps can have."""
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 

@@ -134,6 +134,13 @@ def multiply_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def bf16_pair(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [low, high], gl.int32, True, 1
+    )
+
+
+@gluon.jit
 def pair_of(value: gl.tensor) -> gl.tensor:
     """A float32, twice as bf16."""
     return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, $1;", "=r,f", [value], gl.int32, True, 1)

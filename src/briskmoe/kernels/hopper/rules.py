@@ -19,6 +19,7 @@ SCHEDULES: Mapping[str, str] = {
 }
 _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as multiplying this many tokens
 _LEAST_ATOMIC_TOKENS = 1024
+_LEAST_INT8_TOKENS = 512
 _MOST_NARROW_SLOTS = 0.35  # for an expert, on average; with more, too many would be read twice
 _MOST_STREAMED_SLOTS = 3  # likewise, for tiles of eight
 
@@ -79,7 +80,11 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
 def _with_atomic_sums(layer: LayerSpec, plan: Plan, target: Target) -> Plan | None:
     tile = limits.pipelined_tile(layer.down, plan.down.precision, plan.down.tile.block_m, target, adds=True)
     stages = plan.up, replace(plan.down, tile=tile)
-    return replace(plan, stages=stages, atomic=True) if tile.stages >= limits.LEAST_STAGES else None
+    return (
+        replace(plan, stages=stages, atomic=True, int8_results=False)
+        if tile.stages >= limits.LEAST_STAGES
+        else None
+    )
 
 
 def _dense_plans(stack: StackSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -101,7 +106,10 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
         ups, downs = (_pipelined_stages(stack, call, block_m, target) for stack in layer.stacks)
         # With few tokens, 16 bits for the down GEMM can cost less than the launch that rounds to 8.
         plans += [_plan(schedule, ups[0], down) for down in downs[: 2 if block_m <= 32 else 1]]
-    return plans
+    if call.path == BATCHED or layer.up.format.served_precision(call.precision) == "a16":
+        return plans
+    halved = [replace(plan, int8_results=True) for plan in plans]
+    return halved + plans if call.bucket >= _LEAST_INT8_TOKENS else plans + halved
 
 
 def _cost(slots: float, tokens: int) -> float:

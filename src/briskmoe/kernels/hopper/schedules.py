@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from briskmoe.checks.sizes import round_up
 from briskmoe.kernels.common.chunking import chunk_tokens, in_chunks
 from briskmoe.kernels.common.combine import combine
 from briskmoe.kernels.common.quantize import prepare, prepare_counted
@@ -13,17 +12,17 @@ from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.hopper import limits
 from briskmoe.kernels.hopper.layout import from_row
 from briskmoe.kernels.hopper.pipelined import PipelinedGemm
-from briskmoe.kernels.hopper.streamed import StreamedGemm, SummingGemm
+from briskmoe.kernels.hopper.streamed import StreamedGemm, streamed_gemms
+from briskmoe.kernels.hopper.summing import SummingGemm
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
-from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target, gemms_of
+from briskmoe.specs import GROUPED, CallSpec, LayerSpec, Plan, Target, gemms_of
 
 
 def streamed(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
     """With or without a sort. A down GEMM that goes token by token also does the sum."""
-    capacity = round_up(call.slots, 32) if plan.path == SMALL_BATCH else 0
-    up_gemm, down_gemm = gemms_of(spec, call, plan, target, capacity)
+    up_gemm, down_gemm = streamed_gemms(spec, call, plan, target)
     up, down = StreamedGemm(up_gemm, target), StreamedGemm(down_gemm, target)
-    summing = SummingGemm(replace(down_gemm, capacity=0, weighted=not spec.weight_on_input), target)
+    summing = SummingGemm(down_gemm, target)
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         order = None
@@ -48,6 +47,8 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
     if plan.atomic:
         sweep = limits.sweep_blocks(spec.down, call)
         down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, output_precision="sum", sweep=sweep)
+    if plan.int8_results:
+        down_gemm = replace(down_gemm, output_precision="int8")
     down = PipelinedGemm(replace(down_gemm, slab=width if slabs > 1 else 0), target)
     is_read_after_a_sum = plan.atomic or (slabs > 1 and plan.down.precision == "a16")
 
@@ -64,13 +65,26 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
         up(x, layer.up, routing, order, hidden.data)
         del x  # its memory can hold the results
         if plan.down.precision == "a8":  # one scale for a whole row, which no tile of the up GEMM knows
-            hidden = prepare(hidden, "a8", target, layer.intermediate_scale, in_mma_order=True)
+            filled = order.tile_count[1:] if routing.expert_map is not None else None
+            hidden = prepare(hidden, "a8", target, layer.intermediate_scale, in_mma_order=True, filled=filled)
         if plan.atomic:
             return down(hidden, layer.down, routing, order, out)
         results = out.new_empty((slots, width), dtype=torch.bfloat16)
+        scales = None
+        if plan.int8_results and layer.down.bias is None:  # the sum has more time to scale than the GEMM
+            hidden, scales = Activations(hidden.data), hidden.scales
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
-            combine(results, routing, order, out[:, first:] if first else out, spec, target)
+            combine(
+                results,
+                routing,
+                order,
+                out[:, first:] if first else out,
+                spec,
+                target,
+                scales,
+                plan.int8_results,
+            )
 
     return in_chunks(run, chunk_tokens(spec, call, plan, slabs))
 
@@ -134,5 +148,5 @@ def _in_16_bits(x: Activations, target: Target, beside_sort: bool = False) -> to
     return x.data if x.scales is None else prepare(x, "a16", target, beside_sort=beside_sort).data
 
 
-BY_NAME = dict.fromkeys(("small_batch", "streamed", *limits.SUMMING), streamed)
+BY_NAME = dict.fromkeys(limits.STREAMED, streamed)
 BY_NAME |= {"pipelined": pipelined, "batched": batched, "dense": dense, "scaled_mm": scaled_mm}

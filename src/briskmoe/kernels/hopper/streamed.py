@@ -1,27 +1,39 @@
-"""Hopper's GEMMs for batches so small that only reading the weights takes time."""
+"""Hopper's GEMM for batches so small that only reading the weights takes time, expert by expert."""
+
+from dataclasses import replace
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from briskmoe.checks.sizes import cdiv
+from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.common.activation import activate
 from briskmoe.kernels.common.slots import await_inputs, local_expert
 from briskmoe.kernels.hopper import ptx, warp
-from briskmoe.kernels.hopper.limits import can_decode_early, registers_needed
+from briskmoe.kernels.hopper.limits import SUMMING, registers_needed
 from briskmoe.kernels.operands import WEIGHTS, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
-from briskmoe.specs import Gemm, Target
+from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, Gemm, LayerSpec, Plan, Target, gemms_of
 
-_can_decode_early = gluon.constexpr_function(can_decode_early)
-_ALIGNED = "source", *WEIGHTS, "order", "out"
+ALIGNED = "source", *WEIGHTS, "order", "out"
+
+
+def streamed_gemms(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> tuple[Gemm, Gemm]:
+    scans = plan.path == SMALL_BATCH or (plan.path != GROUPED and call.map_dtype)
+    up, down = gemms_of(spec, call, plan, target, round_up(call.slots, 32) if scans else 0)
+    return up, replace(
+        down, capacity=0, weighted=not spec.weight_on_input
+    ) if plan.schedule in SUMMING else down
+
+
+def group_count(routing: Routing, order: Order | None) -> int:
+    return order.tiles.shape[0] if order else routing.slots
 
 
 class StreamedGemm:
     def __init__(self, gemm: Gemm, target: Target) -> None:
         registers = registers_needed(gemm.stack, gemm.tile, 0)
-        self.kernel = Kernel(_by_expert, gemm, target, gemm.tile.warps, 1, registers, _ALIGNED)
+        self.kernel = Kernel(_by_expert, gemm, target, gemm.tile.warps, 1, registers, ALIGNED)
         self.block_m, self.blocks = gemm.tile.block_m, cdiv(gemm.stack.rows, gemm.tile.block_n)
 
     def __call__(
@@ -33,19 +45,8 @@ class StreamedGemm:
         out: torch.Tensor,
     ) -> None:
         rows = out.shape[0]
-        groups = order.tiles.shape[0] if order else rows if routing else cdiv(rows, self.block_m)
+        groups = group_count(routing, order) if routing else cdiv(rows, self.block_m)
         launch(self.kernel, (self.blocks, groups), source, stack, routing, order, out, rows)
-
-
-class SummingGemm:
-    def __init__(self, gemm: Gemm, target: Target) -> None:
-        registers = registers_needed(gemm.stack, gemm.tile, gemm.top_k)
-        self.kernel = Kernel(_by_token, gemm, target, gemm.tile.warps, 1, registers, _ALIGNED)
-        self.blocks = cdiv(gemm.stack.rows, gemm.tile.block_n)
-
-    def __call__(self, source: torch.Tensor, stack: PackedStack, routing: Routing, out: torch.Tensor) -> None:
-        # Tokens vary fastest, so those that share an expert read it together, and once from memory.
-        launch(self.kernel, (out.shape[0], self.blocks), source, stack, routing, out)
 
 
 @gluon.jit
@@ -68,7 +69,7 @@ def _group_of(
 ) -> gl.tuple:
     """The group's expert or -1, and in each lane the slot of that member or -1."""
     CAPACITY: gl.constexpr = G.capacity
-    if G.role == "dense":
+    if G.role == "dense" or G.is_shared:
         expert = 0
         slot = group * G.tile.block_m + lane
         slot = gl.where((slot < rows) & (lane < G.tile.block_m), slot, -1)
@@ -78,6 +79,10 @@ def _group_of(
         expert = gl.where(group < gl.load(order.tile_count), expert, -1)
         slot = gl.load(order.slot_of + start + lane, (lane < count) & (expert >= 0), -1)
     else:
+        if routing.expert_map is not None and CAPACITY == 32:
+            # The slots of this rank come first, so that the first programs to start have work.
+            local = ptx.ballot(local_expert(routing, lane, G.top_k, G.stack.experts) >= 0)
+            group = _scalar(gl.where(group < ptx.count_bits(local), _nth_bit(local, group + 0 * lane), 32))
         expert = local_expert(routing, group, G.top_k, G.stack.experts)
         slot = gl.where(lane == 0, group, -1)
         if G.tile.block_m > 1:
@@ -106,33 +111,6 @@ def _group_of(
 
 
 @gluon.jit
-def _round_of(first: gl.tensor, part: gl.tensor, ITEMS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
-    """This warp's item for each stage, as (start, distance, exists). Absent ones repeat the last.
-
-    All of a round is loaded, then used. Refilling one stage at a time gains nothing, because the assembler
-    waits for all loads at once.
-    """
-    STAGES: gl.constexpr = G.tile.stages
-    ROUND: gl.constexpr = STAGES * G.tile.split_k
-    items = ()
-    for stage in gl.static_range(STAGES):
-        item = first + stage * G.tile.split_k + part
-        if (ITEMS - 1) // ROUND * ROUND + (stage + 1) * G.tile.split_k > ITEMS:
-            items += ((gl.minimum(item, ITEMS - 1), 0, item < ITEMS),)
-        else:
-            items += ((first + part, stage * G.tile.split_k, True),)
-    return items
-
-
-@gluon.jit
-def _choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
-    chosen = ()
-    for index in gl.static_range(len(these)):
-        chosen += (gl.where(condition, these[index], those[index]),)
-    return chosen
-
-
-@gluon.jit
 def _by_expert(
     source: gl.tensor,
     stack: PackedStack,
@@ -142,15 +120,35 @@ def _by_expert(
     rows: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    """A program multiplies some rows of one expert with a few slots that chose it."""
+    multiply_group(source, stack, routing, order, out, rows, gl.program_id(0), gl.program_id(1), G)
+
+
+@gluon.jit
+def multiply_group(
+    source: gl.tensor,
+    stack: PackedStack,
+    routing: Routing,
+    order: Order,
+    out: gl.tensor,
+    rows: gl.tensor,
+    row_block: gl.tensor,
+    group: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    """Multiplies some rows of one expert with a few slots that chose it."""
     STAGES: gl.constexpr = G.tile.stages
     BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
-    frags, part, lane = warp.place(gl.program_id(0), G)
-    if G.role == "up":
-        if order is None and gl.program_id(0) == 0:
-            ptx.prefetch_line(routing.ids + gl.program_id(1))
+    frags, part, lane = warp.place(row_block, G)
+    if G.role == "dense":  # any kernel may come before, so the weights too are only read after the wait
+        for stage in gl.static_range(STAGES):
+            for index in gl.static_range(len(frags)):
+                warp.prefetch_rows(stack, frags[index], stage * G.tile.split_k + part, lane, G)
         await_inputs(G.dependent)
-    expert, slot = _group_of(routing, order, gl.program_id(1), rows, lane, G)
+    elif G.role == "up" and not G.is_shared:
+        if order is None and row_block == 0:
+            ptx.prefetch_line(routing.ids + group)
+        await_inputs(G.dependent)
+    expert, slot = _group_of(routing, order, group, rows, lane, G)
     if expert >= 0:
         source_rows = ()
         for block in gl.static_range(BLOCKS):
@@ -160,13 +158,13 @@ def _by_expert(
         terms = warp.load_row_terms(stack, expert, frags, lane, G)
         sums = [warp.zeros(4 * BLOCKS, G) for _ in frags]
         for first in range(0, warp.step_count(G), STAGES * G.tile.split_k):
-            steps = _round_of(first, part, warp.step_count(G), G)
+            steps = warp.round_of(first, part, warp.step_count(G), G)
             weights, activations = (), ()
             for stage in gl.static_range(STAGES):
                 weights += (
                     [warp.load_weights(stack, expert, frag, steps[stage][:2], lane, G) for frag in frags],
                 )
-            if G.role != "up":
+            if G.role == "down":
                 await_inputs(G.dependent)
             for stage in gl.static_range(STAGES):
                 activations += (
@@ -180,8 +178,11 @@ def _by_expert(
                 )
                 for index in gl.static_range(len(frags)):
                     updated = warp.multiply_step(weights[stage][index], operands, sums[index], G)
-                    added += (_choose(steps[stage][2], updated, sums[index]),)
+                    added += (warp.choose(steps[stage][2], updated, sums[index]),)
                 sums = added
+        if G.role == "up" and G.is_shared:
+            # A shared expert follows the router, which has waited for x but may still use this scratch.
+            await_inputs(G.dependent)
         totals = ()
         for index in gl.static_range(len(frags)):
             totals += sums[index][::2] if G.tile.block_m == 1 else sums[index]
@@ -218,72 +219,3 @@ def _finish(
             address = out + slot * G.stack.outputs + warp.row_of(frags[index], lane, 0, G)
             for half in gl.static_range(len(halves)):
                 gl.store(address + half, halves[half], (slot >= 0) & (frags[index] < G.stack.rows // 16))
-
-
-@gluon.constexpr_function
-def _decodes_early(gemm: Gemm) -> bool:
-    return _can_decode_early(gemm.stack, gemm.tile, gemm.top_k)
-
-
-@gluon.jit
-def _by_token(
-    source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, G: gl.constexpr
-) -> None:
-    """A program gives some outputs of one token, summed over all of its experts.
-
-    An item is a run of steps of one of them, as deep as the tile.
-    """
-    STAGES: gl.constexpr = G.tile.stages
-    RUN: gl.constexpr = G.tile.block_k // 128
-    RUNS: gl.constexpr = warp.step_count(G) // RUN
-    # Before the wait, unlike `await_inputs`. That is safe in a call's last kernel: no call's first kernel
-    # reads activations or routing before its own wait, which covers this kernel and so the up GEMM too.
-    gdc_launch_dependents()
-    token = gl.program_id(0)
-    frags, part, lane = warp.place(gl.program_id(1), G)
-    sums = warp.zeros(2 * len(frags), G)
-    for first in range(0, G.top_k * RUNS, STAGES * G.tile.split_k):
-        items = _round_of(first, part, G.top_k * RUNS, G)
-        slots = [token * G.top_k + ((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32) for item in items]
-        starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
-        experts = [local_expert(routing, slot, G.top_k, G.stack.experts) for slot in slots]
-        factors = [gl.load(routing.weights + slot) if G.weighted else 1.0 for slot in slots]
-        ptx.keep_order()
-        weights, terms, activations = (), (), ()
-        for stage in gl.static_range(STAGES):
-            expert = gl.maximum(experts[stage], 0)
-            terms += (warp.load_row_terms(stack, expert, frags, lane, G),)
-            for step in gl.static_range(RUN):
-                weights += (
-                    [
-                        warp.load_weights(stack, expert, frag, (starts[stage], step), lane, G)
-                        for frag in frags
-                    ],
-                )
-        if _decodes_early(G):
-            weights = [[warp.widen_step(one, G) for one in of_step] for of_step in weights]
-            ptx.keep_order()
-        gdc_wait()
-        for at in gl.static_range(STAGES * RUN):
-            activations += (
-                warp.load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, G),
-            )
-        ptx.keep_order()
-        for stage in gl.static_range(STAGES):
-            added = ()
-            for index in gl.static_range(len(frags)):
-                products = warp.zeros(4, G)
-                for at in gl.static_range(stage * RUN, (stage + 1) * RUN):
-                    operands = (warp.as_operand(activations[at], source, lane, G),)
-                    products = warp.multiply_step(weights[at][index], operands, products, G)
-                for half in gl.static_range(2):
-                    scale, bias = terms[stage][2 * index + half]
-                    result = products[2 * half] * warp.sum_factor(G) * scale
-                    if stack.bias is not None:
-                        result += gl.where((starts[stage] == 0) & (lane % 4 == 0), bias.to(gl.float32), 0.0)
-                    added += (sums[2 * index + half] + result * factors[stage],)
-            sums = _choose((experts[stage] >= 0) & items[stage][2], added, sums)
-    sums = warp.sum_over_columns(sums, part, lane, G)
-    for index in gl.static_range(len(sums)):
-        address = out + token * G.stack.rows + warp.row_of(frags[index // 2], lane, index % 2, G)
-        gl.store(address, sums[index], (lane % 4 == 0) & (frags[index // 2] < G.stack.rows // 16))

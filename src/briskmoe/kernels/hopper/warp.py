@@ -82,6 +82,33 @@ def zeros(COUNT: gl.constexpr, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def round_of(first: gl.tensor, part: gl.tensor, ITEMS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """This warp's item for each stage, as (start, distance, exists). Absent ones repeat the last.
+
+    All of a round is loaded, then used. Refilling one stage at a time gains nothing, because the assembler
+    waits for all loads at once.
+    """
+    STAGES: gl.constexpr = G.tile.stages
+    ROUND: gl.constexpr = STAGES * G.tile.split_k
+    items = ()
+    for stage in gl.static_range(STAGES):
+        item = first + stage * G.tile.split_k + part
+        if (ITEMS - 1) // ROUND * ROUND + (stage + 1) * G.tile.split_k > ITEMS:
+            items += ((gl.minimum(item, ITEMS - 1), 0, item < ITEMS),)
+        else:
+            items += ((first + part, stage * G.tile.split_k, True),)
+    return items
+
+
+@gluon.jit
+def choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
+    chosen = ()
+    for index in gl.static_range(len(these)):
+        chosen += (gl.where(condition, these[index], those[index]),)
+    return chosen
+
+
+@gluon.jit
 def row_of(frag: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     """Which of the matrix's rows, as they were given, the lane holds. Strips past the last repeat it."""
     frag = gl.minimum(frag, (G.stack.rows + 31) // 32 * 2 - 1)
@@ -165,6 +192,16 @@ def _load_rows(
         scale = decode_e8m0(scale) if G.stack.scale_dtype == "uint8" else scale
         scales = (scale, scale)
     return words, scales
+
+
+@gluon.jit
+def prefetch_rows(
+    stack: PackedStack, frag: gl.tensor, step: gl.tensor, lane: gl.tensor, G: gl.constexpr
+) -> None:
+    """Brings into L2 what `_load_rows` will load."""
+    row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
+    column = gl.minimum(step * 128 + lane // 2 % 2 * 64, G.stack.columns - 1)
+    ptx.prefetch_line(stack.codes + row * G.stack.columns + column)
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, StackSpec,
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
+INT8_SCHEDULES: tuple[str, ...] = ()
 candidates, scratch_bytes = rules.candidates, chunking.scratch_bytes
 
 
@@ -52,3 +53,9 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
     from briskmoe.kernels.portable import schedules
 
     return (schedules.dense if layer.is_dense else schedules.moe)(layer, call, plan, target)
+
+
+def build_with_shared(
+    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> None:
+    return None

@@ -81,7 +81,7 @@ class Benchmark:
 
     def _check(self, plan: Plan, starts: list[int], tokens: int) -> None:
         rows = (torch.tensor(starts)[:, None] + torch.arange(tokens)).flatten().to(self.device)
-        bound = max(ERROR_BOUNDS[stage.precision] for stage in plan.stages)
+        bound = max(ERROR_BOUNDS[precision] for precision in plan.precisions)
         errors, norms = (self.batch.out[rows] - self.exact[rows]).norm(dim=1), self.norms[rows]
         worst, overall = torch.stack([(errors / norms).max(), errors.norm() / norms.norm()]).tolist()
         if not worst <= WORST_ROW_FACTOR * bound:

@@ -1,0 +1,148 @@
+"""Hopper's down GEMM for a few tokens, in which a program sums one token's experts."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from briskmoe.checks.sizes import cdiv
+from briskmoe.kernels.common.slots import local_expert
+from briskmoe.kernels.hopper import ptx, warp
+from briskmoe.kernels.hopper.limits import can_decode_early, registers_needed
+from briskmoe.kernels.hopper.streamed import ALIGNED
+from briskmoe.kernels.operands import PackedStack, Routing
+from briskmoe.kernels.runtime.launch import Kernel, launch
+from briskmoe.specs import Gemm, Target
+
+_can_decode_early = gluon.constexpr_function(can_decode_early)
+
+
+class SummingGemm:
+    def __init__(self, gemm: Gemm, target: Target) -> None:
+        registers = registers_needed(gemm.stack, gemm.tile, gemm.top_k)
+        self.kernel = Kernel(_by_token, gemm, target, gemm.tile.warps, 1, registers, ALIGNED)
+        self.blocks = cdiv(gemm.stack.rows, gemm.tile.block_n)
+
+    def __call__(self, source: torch.Tensor, stack: PackedStack, routing: Routing, out: torch.Tensor) -> None:
+        # Tokens vary fastest, so those that share an expert read it together, and once from memory.
+        launch(self.kernel, (out.shape[0], self.blocks), source, stack, routing, out)
+
+
+@gluon.constexpr_function
+def _decodes_early(gemm: Gemm) -> bool:
+    return _can_decode_early(gemm.stack, gemm.tile, gemm.top_k)
+
+
+@gluon.constexpr_function
+def item_count(gemm: Gemm) -> int:
+    """An item is a run of steps of one of a token's experts, as deep as the tile."""
+    return gemm.top_k * -(-gemm.stack.columns // gemm.tile.block_k)
+
+
+@gluon.jit
+def _by_token(
+    source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, G: gl.constexpr
+) -> None:
+    place = start_token(G)
+    store_token(add_routed(source, stack, routing, place, G), out, place, G)
+
+
+@gluon.jit
+def start_token(G: gl.constexpr) -> gl.tuple:
+    """The warp's `place` among the outputs of token `program_id(0)`."""
+    # Before the wait, unlike `await_inputs`. That is safe in a call's last kernel: no call's first kernel
+    # reads anything before its own wait, which covers this kernel and so the up GEMM too.
+    gdc_launch_dependents()
+    return warp.place(gl.program_id(1), G)
+
+
+@gluon.jit
+def add_routed(
+    source: gl.tensor, stack: PackedStack, routing: Routing, place: gl.tuple, G: gl.constexpr
+) -> gl.tuple:
+    sums = warp.zeros(2 * len(place[0]), G)
+    for first in range(0, item_count(G), G.tile.stages * G.tile.split_k):
+        sums = add_round(
+            source, stack, load_round(stack, routing, routing.weights, first, place, G), sums, place, G
+        )
+    return sums
+
+
+@gluon.jit
+def load_round(
+    stack: PackedStack,
+    routing: Routing,
+    slot_weights: gl.tensor,
+    first: gl.tensor,
+    place: gl.tuple,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """All that does not come from the up GEMM."""
+    STAGES: gl.constexpr = G.tile.stages
+    RUN: gl.constexpr = G.tile.block_k // 128
+    RUNS: gl.constexpr = warp.step_count(G) // RUN
+    frags, part, lane = place
+    items = warp.round_of(first, part, item_count(G), G)
+    slots = [
+        gl.program_id(0) * G.top_k + ((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32)
+        for item in items
+    ]
+    starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
+    experts = [
+        0 * slot if G.is_shared else local_expert(routing, slot, G.top_k, G.stack.experts) for slot in slots
+    ]
+    factors = [gl.load(slot_weights + slot) if G.weighted else 1.0 for slot in slots]
+    ptx.keep_order()
+    weights, terms, counts = (), (), ()
+    for stage in gl.static_range(STAGES):
+        expert = gl.maximum(experts[stage], 0)
+        terms += (warp.load_row_terms(stack, expert, frags, lane, G),)
+        counts += ((experts[stage] >= 0) & items[stage][2],)
+        for step in gl.static_range(RUN):
+            weights += (
+                [warp.load_weights(stack, expert, frag, (starts[stage], step), lane, G) for frag in frags],
+            )
+    if not G.is_shared and _decodes_early(G):
+        weights = [[warp.widen_step(one, G) for one in of_step] for of_step in weights]
+        ptx.keep_order()
+    return slots, starts, counts, factors, weights, terms
+
+
+@gluon.jit
+def add_round(
+    source: gl.tensor, stack: PackedStack, loaded: gl.tuple, sums: gl.tuple, place: gl.tuple, G: gl.constexpr
+) -> gl.tuple:
+    STAGES: gl.constexpr = G.tile.stages
+    RUN: gl.constexpr = G.tile.block_k // 128
+    slots, starts, counts, factors, weights, terms = loaded
+    frags, lane, activations = place[0], place[2], ()
+    gdc_wait()
+    for at in gl.static_range(STAGES * RUN):
+        activations += (
+            warp.load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, G),
+        )
+    ptx.keep_order()
+    for stage in gl.static_range(STAGES):
+        added = ()
+        for index in gl.static_range(len(frags)):
+            products = warp.zeros(4, G)
+            for at in gl.static_range(stage * RUN, (stage + 1) * RUN):
+                operands = (warp.as_operand(activations[at], source, lane, G),)
+                products = warp.multiply_step(weights[at][index], operands, products, G)
+            for half in gl.static_range(2):
+                scale, bias = terms[stage][2 * index + half]
+                result = products[2 * half] * warp.sum_factor(G) * scale
+                if stack.bias is not None:
+                    result += gl.where((starts[stage] == 0) & (lane % 4 == 0), bias.to(gl.float32), 0.0)
+                added += (sums[2 * index + half] + result * factors[stage],)
+        sums = warp.choose(counts[stage], added, sums)
+    return sums
+
+
+@gluon.jit
+def store_token(sums: gl.tuple, out: gl.tensor, place: gl.tuple, G: gl.constexpr) -> None:
+    frags, part, lane = place
+    sums = warp.sum_over_columns(sums, part, lane, G)
+    for index in gl.static_range(len(sums)):
+        address = out + gl.program_id(0) * G.stack.rows + warp.row_of(frags[index // 2], lane, index % 2, G)
+        gl.store(address, sums[index], (lane % 4 == 0) & (frags[index // 2] < G.stack.rows // 16))
