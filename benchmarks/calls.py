@@ -87,19 +87,29 @@ def layer_call(experts, **options):
     return lambda x, weights, ids: briskmoe.fused_moe(x, experts, weights, ids, **options)
 
 
+def expert_major_inputs(shape):
+    """Rows in bf16, and in FP8 with their scales laid out as DeepEP gives them."""
+    x = torch.randn(shape.experts, CAPACITY, shape.hidden, device="cuda", dtype=torch.bfloat16)
+    scales = torch.ones(len(x), shape.hidden // 128, CAPACITY, device="cuda").mT
+    return x, x.to(torch.float8_e4m3fn), scales
+
+
+def counts_about(rows, experts):
+    return torch.poisson(torch.full((experts.num_experts,), float(rows), device="cuda")).int().clamp_min(1)
+
+
+def batched_floor(ceilings, experts, counts):
+    values = int(counts.sum()) * experts.hidden_size
+    flops = 6 * values * experts.intermediate_size
+    return ceilings.floor_microseconds(experts.nbytes + 4 * values, flops, fp8=True)
+
+
 def batched(ceilings):
     yield "Rows of an expert", "bf16 input", "FP8 input", "Floor"
-    shape, experts = DEEPSEEK_EP8, random_weights(DEEPSEEK_EP8, "cuda")
-    x = torch.randn(shape.experts, CAPACITY, shape.hidden, device="cuda", dtype=torch.bfloat16)
-    codes, scales = (
-        x.to(torch.float8_e4m3fn),
-        torch.ones(len(x), shape.hidden // 128, CAPACITY, device="cuda").mT,
-    )
+    experts = random_weights(DEEPSEEK_EP8, "cuda")
+    x, codes, scales = expert_major_inputs(DEEPSEEK_EP8)
     for rows in (8, 32, 128):
-        counts, times = (
-            torch.poisson(torch.full((len(x),), float(rows), device="cuda")).int().clamp_min(1),
-            [],
-        )
+        counts, times = counts_about(rows, experts), []
         one = torch.ones(len(x), 1, device="cuda")
         want = briskmoe.fused_moe(x[:, 0], experts, one, one.cumsum(0).int() - 1, "a16").float()
         for given in ((x, experts, counts, None), (codes, experts, counts, scales)):
@@ -108,11 +118,30 @@ def batched(ceilings):
             if not (timing.outputs[-1][:, 0] - want).norm() <= 2 * ERROR_BOUNDS["a8"] * want.norm():
                 raise RuntimeError("batched_moe differs from fused_moe")
             times.append(timing.microseconds)
-        values = int(counts.sum()) * shape.hidden
-        floor = ceilings.floor_microseconds(
-            experts.nbytes + 4 * values, 6 * values * shape.intermediate, fp8=True
-        )
-        yield rows, *(f"{each:.0f}" for each in (*times, floor))
+        yield rows, *(f"{each:.0f}" for each in (*times, batched_floor(ceilings, experts, counts)))
+
+
+def deep_gemm(ceilings):
+    """Needs vLLM 0.26 and nvcc. The input is FP8, the only kind that DeepGEMM takes with these weights."""
+    import deep_gemm_peer
+
+    yield "Rows of an expert", "`batched_moe`", "DeepGEMM and vLLM's SiLU", "Its two GEMMs alone", "Floor"
+    experts = random_weights(DEEPSEEK_EP8, "cuda")
+    out, x, scales = expert_major_inputs(DEEPSEEK_EP8)
+    cases = [(f"About {rows}", rows, counts_about(rows, experts)) for rows in (8, 32, 128)]
+    # DeepGEMM's best case: no expert spills into a second tile of 128 rows.
+    cases.append(("Exactly 128", 128, torch.full_like(cases[0][2], 128)))
+    for name, rows, counts in cases:
+        ours = functools.partial(briskmoe.batched_moe, x, experts, counts, scales, out, expected_rows=rows)
+        counted, times = torch.arange(CAPACITY, device="cuda") < counts[:, None], []
+        want = ours()[counted].float()
+        for run in (ours, *deep_gemm_peer.batched_calls(experts, x, scales, counts, rows)):
+            timing = time_calls(run, [()] * 4, "cuda")
+            worst = ((timing.outputs[-1][counted] - want).norm(dim=-1) / want.norm(dim=-1)).max()
+            if not worst <= 2 * ERROR_BOUNDS["a8"]:
+                raise RuntimeError(f"a row of DeepGEMM and batched_moe differs by {worst:.3g}")
+            times.append(timing.microseconds)
+        yield name, *(f"{each:.0f}" for each in (*times, batched_floor(ceilings, experts, counts)))
 
 
 def options(ceilings):
@@ -155,7 +184,7 @@ def marlin(ceilings):
 
 
 def main():
-    tables = {each.__name__: each for each in (block, batched, options, expert_parallel, marlin)}
+    tables = {each.__name__: each for each in (block, batched, deep_gemm, options, expert_parallel, marlin)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     args = parser.parse_args()
