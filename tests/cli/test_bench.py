@@ -91,6 +91,18 @@ def test_a_shape_list_brings_its_token_counts_and_its_name_stays_text(layers, tm
     assert "_$x^$[red]" in (tmp_path / "a.svg").read_text()
 
 
+def test_rows_for_other_calls_are_not_timed_as_fused_moe(layers, tmp_path, capsys):
+    shapes, text = (
+        tmp_path / "s.csv",
+        "kind,format,hidden,intermediate,experts,top_k\nbatched,mxfp4,64,32,4,\n",
+    )
+    shapes.write_text(text + "invariant,mxfp4,64,32,4,2\nmoe,mxfp4,64,32,4,2\n")
+    assert [layer["shape"]["kind"] for layer in layers("-t 1 --shapes", shapes)] == ["moe"]
+    shapes.write_text(text)
+    assert main(["bench", "--device", "cpu", "--shapes", str(shapes)]) == 2
+    assert "got no row of the kinds that bench times" in capsys.readouterr().err
+
+
 def test_dense(layers):
     (layer,) = layers("--dense 64 256 -t 3 --format fp8_block")
     assert fields(layer, "kind", "intermediate", "hidden", "format") == ("dense", 64, 256, "fp8_block")

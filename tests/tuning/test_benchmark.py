@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from briskmoe import fused_moe, linear
+from briskmoe import batched_moe, fused_moe, linear
+from briskmoe.experts import Experts
 from briskmoe.formats.registry import FORMATS
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.shape import DENSE, Shape
-from briskmoe.specs import ARCHITECTURES, target_of
+from briskmoe.specs import ARCHITECTURES, BATCHED, target_of
 from briskmoe.tools import synthetic
 from briskmoe.tools.tuning import benchmark
 
@@ -52,6 +53,39 @@ def test_a_wrong_result_is_caught(damage, message, monkeypatch):
     monkeypatch.setattr(benchmark, "schedule_of", lambda *_: schedule)
     with pytest.raises(benchmark.WrongResult, match=message):
         subject.time(64, plan)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(TARGET.arch != "sm_90", reason="only Hopper has batched kernels")
+@pytest.mark.parametrize("bucket", [1, 64])
+def test_a_right_batched_plan_gets_a_time(bucket):
+    shape = Shape("fp8_block", 256, 128, 8, kind=BATCHED)
+    subject = benchmark.BatchedBenchmark(shape, 64, TARGET, DEVICE)
+    assert subject.time(bucket, candidates(subject.copies[0].spec, shape.call(bucket), TARGET)[0]) > 0
+
+
+@pytest.mark.parametrize("lost_rows", [0, 1])
+def test_a_batched_plan_must_get_each_counted_row_right_and_no_other(lost_rows, monkeypatch):
+    shape, hopper, seen = Shape("fp8_block", 256, 128, 8, 1, "a16", BATCHED), ARCHITECTURES["sm_90"], []
+    subject = benchmark.BatchedBenchmark(shape, 16, hopper, "cpu")
+    plan = candidates(subject.copies[0].spec, shape.call(16), hopper)[0]
+
+    def schedule(layer, batch):
+        result = batched_moe(batch.x.view(8, -1, 256), Experts(layer, "a16"), batch.counts)
+        for expert, count in enumerate(batch.counts.tolist()):
+            count -= lost_rows * (expert == 0)
+            batch.out.view_as(result)[expert, :count] = result[expert, :count]
+        seen.append(batch.counts.float())
+
+    monkeypatch.setattr(benchmark, "ROUNDS", 1)
+    monkeypatch.setattr(benchmark, "schedule_of", lambda *_: schedule)
+    if lost_rows:
+        with pytest.raises(benchmark.WrongResult, match="a row is off by nan"):
+            subject.time(16, plan)
+    else:
+        assert subject.time(16, plan) > 0
+        even, uneven = seen[-2:]
+        assert 12 < even.mean() < 20 and 12 < uneven.mean() < 20 and uneven.std() > 2 * even.std()
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import pytest
 
+import briskmoe
 from briskmoe.cli import tune
 from briskmoe.cli.main import main
-from briskmoe.plans.candidates import candidates
+from briskmoe.plans.candidates import candidates, give_same_bits
+from briskmoe.plans.choice import choose
+from briskmoe.plans.shape import INVARIANT, MOE
 from briskmoe.plans.table_file import Row, read_table, write_table
-from briskmoe.specs import ARCHITECTURES
+from briskmoe.specs import ARCHITECTURES, BATCHED
 from briskmoe.tools.tuning import search
 from briskmoe.tools.tuning.tuner import Limits, Rejected, Timed, Tuner, Untuned
 from support.tuning_fakes import TOO_MANY_EXPERTS, cost, fake_jobs
-from support.tuning_helpers import SMALL, problem
+from support.tuning_helpers import H100, SMALL, problem
 
 CARD = replace(ARCHITECTURES["sm_89"], card="=A card")
 SHAPE = replace(SMALL, precision="a16")
@@ -87,6 +90,12 @@ def test_precisions_of_one_layer_share_their_times():
     assert len(of_kind(Row, found)) == 2 and len(of_kind(Timed, found)) == 1
 
 
+def test_an_invariant_call_shares_the_times_of_the_ordinary_one():
+    work = {shape: {512} for shape in (SHAPE, SHAPE.as_kind(INVARIANT))}
+    found = events(work, Limits(2, candidates=1))
+    assert [row.shape for row in of_kind(Row, found)] == list(work) and len(of_kind(Timed, found)) == 1
+
+
 def test_a_time_limit_cuts_the_search_but_leaves_no_row_out():
     work = {replace(SHAPE, hidden=hidden): {4, 512} for hidden in (256, 512)}
     events(limits=Limits(1, candidates=1))  # starts the process that workers are forked from
@@ -141,6 +150,36 @@ def test_an_interrupted_run_resumes(tune_command, tmp_path, monkeypatch, capsys)
 
     assert tune_command(table.parent, "--retune") == 0
     assert first in read_table(table)
+
+
+@pytest.mark.usefixtures("shipped")
+def test_each_kind_of_call_gets_rows_of_its_own_and_takes_them(tune_command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tune, "_gpu", lambda name: ("cpu", H100))
+    table = tmp_path / "tuned.csv"
+    assert tune_command(table) == 0
+    ordinary = read_table(table)
+    assert tune_command(table, "--batch-invariant", "--batched", "--candidates", "16") == 0
+    assert "6 rows to tune, 3 already" in capsys.readouterr().out
+    assert main(["info", "--check", str(table)]) == 0
+    rows = {(row.shape.kind, row.bucket): row for row in read_table(table)}
+    assert [row for row in rows.values() if row.shape.kind == MOE] == ordinary
+
+    briskmoe.load_tables(table)
+    calls = {MOE: {}, INVARIANT: {"invariant": True}, BATCHED: {"path": BATCHED, "top_k": 1}}
+    for (kind, bucket), row in rows.items():
+        _, name, origin = choose(*problem(SMALL, bucket, **calls[kind]), H100)
+        assert (name, origin) == (row.plan, f"user table: {row.place}")
+    assert {row.shape.kind for row in rows.values() if row.us < row.rules_us} == set(calls)
+    first, *others = (
+        choose(*problem(SMALL, bucket, invariant=True), H100).plan for bucket in (1, 4, 128, 512)
+    )
+    assert all(give_same_bits(first, plan) for plan in others)
+
+
+def test_a_card_without_batched_kernels_says_so_and_tunes_the_rest(tune_command, tmp_path, capsys):
+    assert tune_command(tmp_path / "tuned.csv", "--batched") == 1
+    assert capsys.readouterr().out.count("batched_moe has no plans of its own for fp8_channel on sm_89") == 1
+    assert [row.shape.kind for row in read_table(tmp_path / "tuned.csv")] == [MOE] * 3
 
 
 def test_a_shape_list_is_never_overwritten(tune_command, tmp_path, capsys):

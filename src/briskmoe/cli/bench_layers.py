@@ -95,7 +95,10 @@ def _listed(args: argparse.Namespace, usual: Sequence[int]) -> list[tuple[str, S
             raise ValueError(
                 f"{name}: no format serves {len(shapes.unserved)} of its rows: {shapes.unserved[0]}"
             )
-        for shape, buckets in shapes.buckets.items():
+        timed = {shape: each for shape, each in shapes.buckets.items() if shape.kind in (MOE, DENSE)}
+        if not timed:
+            raise ValueError(f"{name}: got no row of the kinds that bench times; expected {MOE} or {DENSE}")
+        for shape, buckets in timed.items():
             found.append((name, shape, usual if buckets == set(BUCKETS) else sorted(buckets)))
     return found
 

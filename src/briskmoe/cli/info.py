@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from briskmoe.bundles.bundle import open_bundles
-from briskmoe.cli.shape_options import add_shape_options, shapes_from
+from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from
 from briskmoe.cli.versions import package_version
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to load first")
     add("--candidates", action="store_true", help="also list the plans that the rules suggest, best first")
     add_shape_options(parser)
+    add_kind_options(parser)
     group = parser.add_argument_group("tables and bundles")
     add = group.add_mutually_exclusive_group().add_argument
     add(

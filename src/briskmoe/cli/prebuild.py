@@ -17,11 +17,11 @@ from briskmoe.cli.compiling import (
     progress_bar,
     require_compiler,
 )
-from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
+from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from, whole_number
 from briskmoe.plans import tables
 from briskmoe.plans.table_file import NotATableError
 from briskmoe.routing import route
-from briskmoe.specs import ARCHITECTURES, BATCHED, BUCKETS, RoutingRule, bucket_of
+from briskmoe.specs import ARCHITECTURES, BUCKETS, RoutingRule, bucket_of
 from briskmoe.tools.calls import router_launches
 from briskmoe.tools.prebuild import Contents, build
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to follow")
     add_jobs_option(parser)
     add_shape_options(parser, tokens=False)
+    add_kind_options(parser)
     add = parser.add_argument_group("calls").add_argument
     add("--max-tokens", type=whole_number(MAX_TOKENS), default=MAX_TOKENS, metavar="N", help="default: any")
     add("--ids", nargs="+", choices=INDEX_DTYPES, default=list(INDEX_DTYPES), help="default: both")
@@ -50,8 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--row-count", action="store_true", help="calls pass row_count")
     add("--x-scale-groups", type=whole_number(2048), metavar="G", help="calls pass FP8 x with G scales a row")
-    add("--batch-invariant", action="store_true", help="also build for batch_invariant=True")
-    add("--batched", action="store_true", help="also build batched_moe()")
     add(
         "--router",
         action="append",
@@ -100,15 +99,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _inputs(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """The fields of `CallSpec` for each kind of call."""
+    """The fields of `CallSpec` for each set of tensors that calls pass."""
     fp8 = {"scale_groups": args.x_scale_groups or 0}
     mapping = {"map_dtype": INDEX_DTYPES[args.expert_map]} if args.expert_map else {}
-    usual = [
-        fp8 | mapping | {"ids_dtype": INDEX_DTYPES[ids], "row_count": args.row_count} for ids in args.ids
-    ]
-    invariant = [each | {"invariant": True, "atomic": False} for each in usual]
-    batched = fp8 | {"path": BATCHED, "top_k": 1, "atomic": False, "map_dtype": None, "global_experts": 0}
-    return usual + invariant * args.batch_invariant + [batched] * args.batched
+    return [fp8 | mapping | {"ids_dtype": INDEX_DTYPES[ids], "row_count": args.row_count} for ids in args.ids]
 
 
 def _build(contents: Contents, args: argparse.Namespace) -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from briskmoe.checkpoints.shapes import read_shapes
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
-from briskmoe.plans.shape import MOE
-from briskmoe.specs import bucket_of
+from briskmoe.plans.shape import INVARIANT, MOE
+from briskmoe.specs import BATCHED, BUCKETS, bucket_of
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
 
@@ -73,6 +73,12 @@ def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -
         )
 
 
+def add_kind_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("other kinds of call").add_argument
+    add("--batch-invariant", action="store_true", help="also cover calls with batch_invariant=True")
+    add("--batched", action="store_true", help="also cover batched_moe(); its tokens are expected_rows")
+
+
 def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
     """The layers asked for, under the name of the preset or file that they came from."""
     lists: dict[str, ShapeList] = {}
@@ -104,4 +110,11 @@ def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
         for precision in args.precision or [shape.precision]:
             for atomic in (False, True) if args.atomic and shape.kind == MOE else (shape.atomic,):
                 result.add(replace(shape, precision=precision, atomic=atomic), asked or tuple(buckets))
+    for shape, buckets in [each for each in result.buckets.items() if each[0].kind == MOE]:
+        if getattr(args, "batch_invariant", False):
+            result.add(shape.as_kind(INVARIANT), tuple(buckets))
+        if getattr(args, "batched", False):
+            # Every expert gets a bucket's rows, so the largest buckets would not fit in memory.
+            most = bucket_of(BUCKETS[-1] // shape.experts)
+            result.add(shape.as_kind(BATCHED), asked or tuple(min(each, most) for each in buckets))
     return result

@@ -18,7 +18,7 @@ from briskmoe.cli.compiling import (
     progress_bar,
     require_compiler,
 )
-from briskmoe.cli.shape_options import add_shape_options, shapes_from, whole_number
+from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from, whole_number
 from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import Target, target_of
@@ -29,6 +29,7 @@ from briskmoe.tools.workers import WorkerError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_options(parser)
+    add_kind_options(parser)
     add = parser.add_argument
     add(
         "--out",

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates, give_same_bits
 from briskmoe.plans.legality import legal_plan
-from briskmoe.plans.shape import key_of
+from briskmoe.plans.shape import INVARIANT, MOE, key_of
 from briskmoe.plans.table_file import Row
-from briskmoe.specs import CallSpec, LayerSpec, Plan, Target
+from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
 
 
 class Choice(NamedTuple):
@@ -18,42 +18,73 @@ class Choice(NamedTuple):
     origin: str  # why, in words; begins with "rules", "user table", "prebuilt table" or "shipped table"
 
 
+class OtherBitsError(ValueError):
+    """The plan can run, but would round otherwise than those of the call's other buckets."""
+
+
 _warned_files: set[str] = set()
 
 
 @functools.cache
 def choose(layer: LayerSpec, call: CallSpec, target: Target) -> Choice:
     """Raises ValueError if no kernel serves the call. Never times or compiles anything."""
-    plans, key = candidates(layer, call, target), key_of(layer, call)
-    if not plans:
-        work = f"{key.format} with precision {key.precision} at up to {call.bucket} tokens on {target.arch}"
-        if call.path:
-            raise ValueError(f"path: got {call.path!r}, which cannot serve {work}; expected None or another")
-        raise ValueError(f"no kernel serves {work}")
-    found = tables.rows_for(key, call.bucket, target)
-    if key.atomic and not plans[0].atomic:  # nothing is gained by the permission, so the usual rows apply
-        found += tables.rows_for(key._replace(atomic=False), call.bucket, target)
-    if (
-        key.expert_ranks > 1
-    ):  # a user's or a bundle's row for the whole layer also serves its calls with a map
-        whole = tables.rows_for(key._replace(expert_ranks=1), call.bucket, target)
-        found += [(source, row) for source, row in whole if source != tables.SHIPPED]
+    first = suggested_plans(layer, call, target)[0]
     reason = "no table has a row for this shape and bucket"
-    for source, row in found:
+    for source, row in rows_for_call(layer, call, target):
         try:
-            plan = legal_plan(row.plan, layer, call, target)
-        except ValueError:
-            reason = f"the plan at {row.place} is not legal for this call"
+            plan = usable_plan(row.plan, layer, call, target)
+        except ValueError as error:
+            has_other_bits = isinstance(error, OtherBitsError)
+            fault = "batch-invariant" if has_other_bits else "legal for this call"
+            reason = f"the plan at {row.place} is not {fault}"
+            is_for_other_calls = call.path not in (None, BATCHED) or (
+                has_other_bits and row.shape.kind == MOE
+            )
             # The other sources are checked when they are made; there the layer's own values are the cause.
-            if source == tables.USER and call.path is None:
+            if source == tables.USER and not is_for_other_calls:
                 _warn_once(row)
         else:
-            if call.invariant and not give_same_bits(plan, plans[0]):
-                reason = f"the plan at {row.place} is not batch-invariant"
-                continue
             borrowed = f", borrowed from {row.card}" if tables.is_borrowed(row, target) else ""
             return Choice(plan, row.plan, f"{source} table{borrowed}: {row.place}")
-    return Choice(plans[0], plans[0].name, f"rules: {reason}")
+    return Choice(first, first.name, f"rules: {reason}")
+
+
+def suggested_plans(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[Plan, ...]:
+    """The rules' candidates. Raises ValueError with the reason if there are none."""
+    if plans := candidates(layer, call, target):
+        return plans
+    name = layer.up.format.name
+    if call.path == BATCHED:
+        raise ValueError(
+            f"batched_moe has no plans of its own for {name} on {target.arch}; it takes those of top_k=1"
+        )
+    work = f"{name} with precision {call.precision} at up to {call.bucket} tokens on {target.arch}"
+    if call.path:
+        raise ValueError(f"path: got {call.path!r}, which cannot serve {work}; expected None or another")
+    raise ValueError(f"no kernel serves {work}")
+
+
+def rows_for_call(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[str, Row]]:
+    """Each row that the call tries, with its source, best first."""
+    own, found = key_of(layer, call), []
+    for key in (own, own._replace(kind=MOE)) if own.kind == INVARIANT else (own,):
+        found += tables.rows_for(key, call.bucket, target)
+        # Where nothing is gained by the permission, the usual rows apply.
+        if key.atomic and not suggested_plans(layer, call, target)[0].atomic:
+            found += tables.rows_for(key._replace(atomic=False), call.bucket, target)
+        # A user's or a bundle's row for the whole layer also serves its calls with a map.
+        if key.expert_ranks > 1:
+            whole = tables.rows_for(key._replace(expert_ranks=1), call.bucket, target)
+            found += [(source, row) for source, row in whole if source != tables.SHIPPED]
+    return found
+
+
+def usable_plan(name: str, layer: LayerSpec, call: CallSpec, target: Target) -> Plan:
+    """`legal_plan`, and no table may change the bits of a batch-invariant call."""
+    plan = legal_plan(name, layer, call, target)
+    if call.invariant and not give_same_bits(plan, usual := suggested_plans(layer, call, target)[0]):
+        raise OtherBitsError(f"it is not batch-invariant, since its bits can differ from {usual.name}'s")
+    return plan
 
 
 def _warn_once(row: Row) -> None:

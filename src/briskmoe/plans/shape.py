@@ -10,9 +10,11 @@ from briskmoe.activation import Activation
 from briskmoe.checks.arguments import MAX_EXPERTS, MAX_TOP_K, MAX_WIDTH
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
-from briskmoe.specs import CallSpec, LayerSpec
+from briskmoe.specs import BATCHED, CallSpec, LayerSpec
 
-MOE, DENSE = "moe", "dense"
+MOE, DENSE, INVARIANT = "moe", "dense", "invariant"
+# Calls are told apart by their kind: an earlier release refuses a new kind, but would ignore a new column.
+KINDS = (MOE, DENSE, INVARIANT, BATCHED)
 
 
 class ShapeKey(NamedTuple):
@@ -43,7 +45,8 @@ class ShapeError(ValueError):
 class Shape:
     """One GPU's share of a layer. Empty fields take the format's usual value.
 
-    A dense GEMM has `hidden` inputs (K) and `intermediate` outputs (N).
+    A dense GEMM has `hidden` inputs (K) and `intermediate` outputs (N). The kinds INVARIANT and BATCHED
+    are a MoE layer as `batch_invariant=True` and `batched_moe` call it.
     """
 
     format: str
@@ -75,11 +78,11 @@ class Shape:
             "group": (self.group or usual.group) if usual.group_is_free else 0,
             "element": self.element or usual.elements[0],
             "scale_dtype": self.scale_dtype or usual.scale_dtypes[0],
-            "gated": self.gated and self.kind == MOE,
+            "gated": self.gated and self.kind != DENSE,
         }
         for field, value in filled.items():
             object.__setattr__(self, field, value)
-        self._require("kind", (MOE, DENSE))
+        self._require("kind", KINDS)
         self._require("precision", PRECISIONS)
         self._require("element", usual.elements)
         self._require("scale_dtype", usual.scale_dtypes)
@@ -87,13 +90,15 @@ class Shape:
         self._require("dtype", ("bfloat16", "float16"))
         if self.zero_points and "zero_points" not in usual.options:
             raise ShapeError("zero_points", 1, f"0 for {self.format}")
-        is_moe = self.kind == MOE
+        if self.atomic and self.kind in (INVARIANT, BATCHED):
+            raise ShapeError("atomic", 1, f"0 for the kind {self.kind}")
+        is_routed = self.kind in (MOE, INVARIANT)
         limits = {
             "hidden": MAX_WIDTH,
             "intermediate": MAX_WIDTH,
-            "experts": MAX_EXPERTS if is_moe else 1,
-            "top_k": MAX_TOP_K if is_moe else 1,
-            "expert_ranks": MAX_EXPERTS if is_moe else 1,
+            "experts": 1 if self.kind == DENSE else MAX_EXPERTS,
+            "top_k": MAX_TOP_K if is_routed else 1,
+            "expert_ranks": MAX_EXPERTS if is_routed else 1,
         }
         for field, most in limits.items():
             if not 1 <= getattr(self, field) <= most:
@@ -109,10 +114,16 @@ class Shape:
     def key(self) -> ShapeKey:
         return ShapeKey(*(getattr(self, field) for field in ShapeKey._fields))
 
+    def as_kind(self, kind: str) -> "Shape":
+        """The same experts under another kind of call, without the fields that mean nothing there."""
+        routing = (1, 1) if kind == BATCHED else (self.top_k, self.expert_ranks)
+        return dataclasses.replace(self, kind=kind, atomic=False, top_k=routing[0], expert_ranks=routing[1])
+
     def call(self, bucket: int) -> CallSpec:
         """The plainest call of such a layer."""
         dtype, atomic = getattr(torch, self.dtype), self.atomic and self.kind == MOE
         call = CallSpec(bucket, self.top_k, dtype, out_dtype=dtype, precision=self.precision, atomic=atomic)
+        call = call._replace(invariant=self.kind == INVARIANT, path=BATCHED if self.kind == BATCHED else None)
         mapped = call._replace(map_dtype=torch.int32, global_experts=self.expert_ranks * self.experts)
         return mapped if self.expert_ranks > 1 else call
 
@@ -120,9 +131,11 @@ class Shape:
         format = f"{self.format}({self.group})" if self.group else self.format
         if self.kind == DENSE:
             return f"{format} dense N={self.intermediate} K={self.hidden} {self.precision}"
-        sizes = f"H={self.hidden} I={self.intermediate} E={self.experts} k={self.top_k}"
+        sizes = f"H={self.hidden} I={self.intermediate} E={self.experts}"
+        sizes += "" if self.kind == BATCHED else f" k={self.top_k}"
         notes = (
-            ["ungated"] * (not self.gated)
+            [self.kind] * (self.kind != MOE)
+            + ["ungated"] * (not self.gated)
             + ["atomic"] * self.atomic
             + [f"EP{self.expert_ranks}"] * (self.expert_ranks > 1)
         )
@@ -131,11 +144,12 @@ class Shape:
 
 def key_of(layer: LayerSpec, call: CallSpec) -> ShapeKey:
     """The key under which tables hold plans for this call."""
-    stack, kind = layer.up, DENSE if layer.is_dense else MOE
+    stack = layer.up
+    kind = BATCHED if call.path == BATCHED else INVARIANT if call.invariant else MOE
     group = stack.group if stack.format.group_is_free else 0
     sizes = (stack.columns, stack.outputs, stack.experts, call.top_k)
     return ShapeKey(
-        kind,
+        DENSE if layer.is_dense else kind,
         stack.format.name,
         group,
         *sizes,

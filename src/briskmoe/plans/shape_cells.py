@@ -8,6 +8,7 @@ from briskmoe.activation import NAMES as ACTIVATIONS
 from briskmoe.activation import Activation
 from briskmoe.plans.csv_file import Record
 from briskmoe.plans.shape import DENSE, MOE, Shape, ShapeError, ShapeKey
+from briskmoe.specs import BATCHED
 
 ACTIVATION_NUMBERS = ("limit", "alpha", "beta", "linear_beta")
 WORDS = ("format", "precision", "element", "scale_dtype", "bias_dtype", "dtype")
@@ -34,7 +35,8 @@ def read_shape(record: Record) -> Shape:
         **{name: record.word(name) for name in WORDS},
         **{name: record.flag(name, default=name == "gated") for name in FLAGS},
         **{name: record.integer(name) for name in ("hidden", "intermediate")},
-        **{name: record.integer(name, 1 if kind == DENSE else None) for name in ("experts", "top_k")},
+        "experts": record.integer("experts", 1 if kind == DENSE else None),
+        "top_k": record.integer("top_k", 1 if kind in (DENSE, BATCHED) else None),
         "kind": kind,
         "group": record.integer("group", 0),
         "expert_ranks": record.integer("expert_ranks", 1),

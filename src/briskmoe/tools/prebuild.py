@@ -16,10 +16,8 @@ from briskmoe.bundles.bundle import Bundle, add_to_bundle
 from briskmoe.calls.batch_checks import with_fp8_input
 from briskmoe.formats.registry import FORMATS
 from briskmoe.kernels.runtime.binaries import Binary, binary_of
-from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
-from briskmoe.plans.choice import choose
-from briskmoe.plans.legality import legal_plan
+from briskmoe.plans.choice import choose, rows_for_call, usable_plan
 from briskmoe.plans.shape import Shape, key_of
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
@@ -42,13 +40,13 @@ class Contents:
 
     def add_layer(self, shape: Shape, buckets: Sequence[int], inputs: Sequence[dict[str, Any]]) -> None:
         """`inputs` are fields of `CallSpec`. Raises ValueError for a shape that has no kernels."""
+        if shape.kind == BATCHED:  # it has no routing
+            inputs = [{"scale_groups": fields.get("scale_groups", 0)} for fields in inputs]
         for stored in _encodings(shape, self.target):
             specs = _value_variants(meta_layer(stored, self.target.arch).spec)
             for spec, bucket, fields in itertools.product(specs, buckets, inputs):
                 call = stored.call(bucket)._replace(**fields)
                 call = with_fp8_input(call, spec, call.scale_groups)
-                if spec.is_dense and (call.invariant or call.path):
-                    continue
                 if call.path == BATCHED and not candidates(spec, call, self.target):
                     call = call._replace(path=None)  # it runs as a batch of top-1 rows
                 for plan in dict.fromkeys(self._plans(stored, spec, call)):
@@ -64,13 +62,13 @@ class Contents:
 
         The bundle records them, so that the tables at hand where it serves change nothing.
         """
-        tuned = {row.card for _, row in tables.rows_for(shape.key, call.bucket, self.target)}
+        tuned = {row.card for _, row in rows_for_call(spec, call, self.target)}
         for card in sorted({"", *tuned}):
             plan, name, _ = choose(spec, call, replace(self.target, card=card))
             row = Row(self.target.arch, card, shape, call.bucket, name)
-            if key_of(spec, call) == shape.key and not (call.invariant or call.path):
+            if key_of(spec, call) == shape.key:
                 with contextlib.suppress(ValueError):
-                    plan = legal_plan(self.rows.setdefault(row.key, row).plan, spec, call, self.target)
+                    plan = usable_plan(self.rows.setdefault(row.key, row).plan, spec, call, self.target)
             yield plan
 
 

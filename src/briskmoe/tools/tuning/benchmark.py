@@ -1,7 +1,9 @@
 """Checks and times plans on the device. This runs in a worker, because a kernel may crash or hang."""
 
+import abc
 import copy
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -9,8 +11,8 @@ from briskmoe.calls.unpacking import run_in_torch
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.families import schedule_of
 from briskmoe.kernels.operands import Batch, Layer
-from briskmoe.plans.shape import Shape
-from briskmoe.specs import Plan, Target, bucket_of
+from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.specs import BATCHED, Plan, Target
 from briskmoe.tools.synthetic import expert_map_of, random_batch, random_layer
 from briskmoe.tools.timing import calls_per_round, cold_copies, time_calls
 
@@ -18,6 +20,7 @@ ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 row
 WORST_ROW_FACTOR = 3  # the worst of thousands of rows lies further out than their mean
 ROUNDS = 5
 _LEAST_UNEVEN_BUCKET = 8  # between shorter calls, the popular experts would stay in the cache
+_LEAST_CAPACITY = 64  # room for the popular experts of a short batched call
 _ROUND_BYTES = 4 << 30  # about a millisecond, beside which launching the graph does not count
 
 
@@ -25,62 +28,39 @@ class WrongResult(Exception):
     pass
 
 
-class Benchmark:
-    """One random layer, one long batch and its exact result. Every bucket uses slices of that batch.
-
-    Its first half is routed evenly and its second unevenly, since the best plan for one can be poor for the
-    other. The timed calls take turns at them.
-    """
+class _Subject(abc.ABC):
+    """A random layer, a batch and its exact result."""
 
     def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
         torch.manual_seed(0)
         self.shape, self.target, self.device = shape, target, device
-        tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
         layer = random_layer(shape, device, target.arch)
-        halves = (random_batch(shape, tokens, device, is_uneven=is_uneven) for is_uneven in (False, True))
-        x, routing_weights, ids = map(torch.cat, zip(*halves))
+        x, routing_weights, ids = self._inputs(largest_bucket)
         self.exact = run_in_torch(layer, Batch(x, routing_weights, ids, None))
         self.norms = self.exact.norm(dim=1).clamp_min(1e-30)  # a row may have no local expert
         self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
         self.expert_map = expert_map_of(shape, device)
         self.expert_bytes = sum(stack.codes.nbytes for stack in layer.stacks) // shape.experts
-        self.copies = _copies_of(layer)
+        self.copies = _copies_of(layer) if shape.kind in (DENSE, BATCHED) else [layer]
 
+    @abc.abstractmethod
     def time(self, bucket: int, plan: Plan) -> float:
         """Microseconds for one call. Raises WrongResult if any row of any call is wrong."""
-        out = self.batch.out
-        ragged = bucket // 2 + 1  # the bucket's shortest batch
-        out[: bucket + 1].fill_(math.nan)
-        self._run(plan, 0, self._slice(0, ragged))
-        self._check(plan, [0], ragged)
-        if not out[ragged : bucket + 1].isnan().all():
-            raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
 
-        weight_bytes = self.expert_bytes * min(
-            self.shape.experts, cdiv(bucket * self.shape.top_k, self.shape.expert_ranks)
-        )
-        calls = min(
-            calls_per_round(bucket), len(out) // bucket, 2 * max(_ROUND_BYTES // weight_bytes // 2, 1)
-        )
-        halves = 2 if bucket >= _LEAST_UNEVEN_BUCKET else 1
-        starts = [call % halves * (len(out) // 2) + call // halves * bucket for call in range(calls)]
-        batches = [(plan, call, self._slice(start, bucket)) for call, start in enumerate(starts)]
-        for *_, batch in batches:
-            batch.out.fill_(math.nan)
-        timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
-        self._check(plan, starts, bucket)
-        return timing.microseconds
+    @abc.abstractmethod
+    def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
+        """Activations, routing weights and ids."""
 
-    def _slice(self, start: int, tokens: int) -> Batch:
-        x, weights, ids, out = (tensor[start : start + tokens] for tensor in self.batch[:4])
-        return Batch(x, weights, ids, out, expert_map=self.expert_map)
+    def _calls(self, bucket: int, experts_read: int) -> int:
+        """In one timed round."""
+        pairs = max(_ROUND_BYTES // (self.expert_bytes * experts_read) // 2, 1)
+        return min(calls_per_round(bucket), 2 * pairs)
 
-    def _run(self, plan: Plan, call: int, batch: Batch) -> None:
+    def _run(self, bucket: int, plan: Plan, call: int, batch: Batch) -> None:
         layer = self.copies[call % len(self.copies)]
-        schedule_of(layer.spec, self.shape.call(bucket_of(len(batch.x))), plan, self.target)(layer, batch)
+        schedule_of(layer.spec, self.shape.call(bucket), plan, self.target)(layer, batch)
 
-    def _check(self, plan: Plan, starts: list[int], tokens: int) -> None:
-        rows = (torch.tensor(starts)[:, None] + torch.arange(tokens)).flatten().to(self.device)
+    def _check(self, plan: Plan, rows: torch.Tensor) -> None:
         bound = max(ERROR_BOUNDS[stage.precision] for stage in plan.stages)
         errors, norms = (self.batch.out[rows] - self.exact[rows]).norm(dim=1), self.norms[rows]
         worst, overall = torch.stack([(errors / norms).max(), errors.norm() / norms.norm()]).tolist()
@@ -90,15 +70,88 @@ class Benchmark:
             raise WrongResult(f"the result is off by {overall:.3g}; the bound is {bound}")
 
 
+class Benchmark(_Subject):
+    """Every bucket uses slices of one long batch.
+
+    Its first half is routed evenly and its second unevenly, since the best plan for one can be poor for the
+    other. The timed calls take turns at them.
+    """
+
+    def time(self, bucket: int, plan: Plan) -> float:
+        out = self.batch.out
+        ragged = bucket // 2 + 1  # the bucket's shortest batch
+        out[: bucket + 1].fill_(math.nan)
+        self._run(bucket, plan, 0, self._slice(0, ragged))
+        self._check(plan, self._rows([0], ragged))
+        if not out[ragged : bucket + 1].isnan().all():
+            raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
+
+        experts_read = min(self.shape.experts, cdiv(bucket * self.shape.top_k, self.shape.expert_ranks))
+        calls = min(self._calls(bucket, experts_read), len(out) // bucket)
+        halves = 2 if bucket >= _LEAST_UNEVEN_BUCKET else 1
+        starts = [call % halves * (len(out) // 2) + call // halves * bucket for call in range(calls)]
+        batches = [(bucket, plan, call, self._slice(start, bucket)) for call, start in enumerate(starts)]
+        for *_, batch in batches:
+            batch.out.fill_(math.nan)
+        timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
+        self._check(plan, self._rows(starts, bucket))
+        return timing.microseconds
+
+    def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
+        tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
+        halves = (random_batch(self.shape, tokens, self.device, is_uneven=each) for each in (False, True))
+        return map(torch.cat, zip(*halves))
+
+    def _slice(self, start: int, tokens: int) -> Batch:
+        x, weights, ids, out = (tensor[start : start + tokens] for tensor in self.batch[:4])
+        return Batch(x, weights, ids, out, expert_map=self.expert_map)
+
+    def _rows(self, starts: list[int], tokens: int) -> torch.Tensor:
+        return (torch.tensor(starts)[:, None] + torch.arange(tokens)).flatten().to(self.device)
+
+
+class BatchedBenchmark(_Subject):
+    """Every bucket uses the first rows of each expert. Calls take turns at even and uneven counts."""
+
+    def time(self, bucket: int, plan: Plan) -> float:
+        x, _, _, out = self.batch[:4]
+        capacity, batches = len(x) // self.shape.experts, []
+        for counts in self._counts(bucket).clamp_max(capacity).to(self.device, torch.int32):
+            batches.append(Batch(x, None, None, out.fill_(math.nan), counts=counts.clone()))
+            self._run(bucket, plan, 0, batches[-1])
+            is_counted = torch.arange(capacity, device=self.device) < counts[:, None]
+            self._check(plan, is_counted.flatten().nonzero()[:, 0])
+        calls = [
+            (bucket, plan, call, batches[call % 2]) for call in range(self._calls(bucket, self.shape.experts))
+        ]
+        return time_calls(self._run, calls, self.device, rounds=ROUNDS).microseconds
+
+    def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
+        """As a batch in which each row chooses one expert."""
+        capacity = max(2 * largest_bucket, _LEAST_CAPACITY)
+        x, weights, _ = random_batch(self.shape, self.shape.experts * capacity, self.device)
+        return x, weights, torch.arange(len(x), dtype=torch.int32, device=self.device)[:, None] // capacity
+
+    def _counts(self, bucket: int) -> torch.Tensor:
+        """[2, E], with a mean of `bucket`. Every plan gets the same."""
+        generator = torch.Generator().manual_seed(bucket)
+        popularity = torch.randn(self.shape.experts, generator=generator).exp()
+        means = bucket * torch.stack([torch.ones_like(popularity), popularity / popularity.mean()])
+        counts = torch.poisson(means, generator)
+        counts[:, 0] = bucket  # so that no call is empty
+        return counts
+
+
 HARMLESS_ERRORS = (WrongResult.__name__, "OutOfResources")  # these leave the device usable
-_held: list[Benchmark] = []
+_held: list[_Subject] = []
 
 
 def set_up(shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
     """Puts a layer on the device for the `time_plan` jobs that follow."""
     open_device(device)
     _held.clear()
-    _held.append(Benchmark(shape, largest_bucket, target, device))
+    subject = BatchedBenchmark if shape.kind == BATCHED else Benchmark
+    _held.append(subject(shape, largest_bucket, target, device))
 
 
 def time_plan(bucket: int, plan: Plan) -> float:
@@ -113,5 +166,6 @@ def open_device(device: str) -> None:
 
 
 def _copies_of(layer: Layer) -> list[Layer]:
-    count = cold_copies(layer.up.codes.nbytes) if layer.spec.is_dense else 1
+    """For calls that read all of the weights, which would otherwise stay in the cache."""
+    count = cold_copies(layer.up.codes.nbytes)
     return [layer, *(layer._replace(stacks=copy.deepcopy(layer.stacks)) for _ in range(count - 1))]

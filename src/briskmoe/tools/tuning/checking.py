@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from briskmoe.plans.legality import legal_plan
+from briskmoe.plans.choice import usable_plan
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import ARCHITECTURES
 from briskmoe.tools.synthetic import meta_layer
@@ -14,7 +14,7 @@ def why_illegal(row: Row) -> str | None:
     where = f"{row.shape} at {row.bucket} tokens"
     try:
         layer = meta_layer(row.shape, row.arch).spec
-        legal_plan(row.plan, layer, row.shape.call(row.bucket), ARCHITECTURES[row.arch])
+        usable_plan(row.plan, layer, row.shape.call(row.bucket), ARCHITECTURES[row.arch])
     except ValueError as error:
         return f"{row.plan!r} is not a legal plan for {where}: {error}"
     return None

@@ -10,8 +10,8 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from briskmoe.plans.candidates import candidates
-from briskmoe.plans.shape import Shape
+from briskmoe.plans.choice import suggested_plans
+from briskmoe.plans.shape import INVARIANT, MOE, Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import Plan, Target
 from briskmoe.tools.calls import LayerCall
@@ -81,7 +81,7 @@ def compile_before(call: LayerCall, key: str, deadline: float) -> bool:
 
 def layer_of(shape: Shape) -> Shape:
     """Shapes that differ only in what a call permits share their weights, kernels and times."""
-    return replace(shape, precision="", atomic=False)
+    return replace(shape, precision="", atomic=False, kind=MOE if shape.kind == INVARIANT else shape.kind)
 
 
 class Jobs(NamedTuple):
@@ -134,9 +134,7 @@ class Tuner:
 
     def _task(self, shape: Shape, bucket: int) -> _Task:
         layer = meta_layer(layer_of(shape), self._target.arch).spec
-        ranked = candidates(layer, shape.call(bucket), self._target)
-        if not ranked:
-            raise ValueError(f"no kernel serves it on {self._target.arch}")
+        ranked = suggested_plans(layer, shape.call(bucket), self._target)
         return _Task(shape, bucket, ranked, search.shortlist(ranked, self._limits.candidates))
 
     def _submit(self, tasks: list[_Task], index: int, deadline: float) -> None:
