@@ -90,7 +90,7 @@ def _load_router(router: Router, most_tokens: int, dtype: torch.dtype, invariant
     from briskmoe.kernels.runtime.parallel import load_together
 
     with recording() as launches:
-        for tokens in (1, min(most_tokens, BUCKETS[-1])):  # short and long batches have a GEMM each
+        for tokens in (each for each in BUCKETS if each < 2 * most_tokens):
             x = torch.empty(tokens, router.weight.shape[1], dtype=dtype, device="meta")
             route_in_kernels(x, on_meta(router._tensors()), ops.rule_from(router._rule), invariant, target)
     with torch.cuda.device(router.weight.device):

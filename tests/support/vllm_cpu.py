@@ -19,12 +19,20 @@ type(current_platform).check_and_update_config = classmethod(lambda cls, config:
 type(current_platform).supported_quantization = []  # any
 torch.accelerator.empty_cache = lambda: None  # as vLLM's CPU worker does
 
+from vllm.model_executor.layers import utils as layer_utils  # noqa: E402
 from vllm.model_executor.layers.fused_moe import config as moe_config  # noqa: E402
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe, marlin_moe  # noqa: E402
 from vllm.model_executor.layers.fused_moe.oracle import int_wna16  # noqa: E402
+from vllm.model_executor.layers.fused_moe.router import router_factory  # noqa: E402
 
 # It refuses experts without a gate unless it is on a GPU.
 moe_config.current_platform = mock.Mock(wraps=current_platform, is_xpu=lambda: True)
+
+# As on a GPU: the routers are those of the models' rules, and linear layers keep their weights.
+router_factory.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: vars(layer).update(
+    cpu_linear=torch.nn.functional.linear
+)
 
 # Some of vLLM's methods cannot be built without a kernel of their own. On Hopper they find Marlin.
 int_wna16._get_priority_backends = lambda *unused: [int_wna16.WNA16MoEBackend.MARLIN]

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -26,9 +27,10 @@ def start(folder, **options):
     registry._run_in_subprocess = lambda job: job()  # saves importing vLLM a second time
     is_served = os.environ["BRISKMOE_VLLM"] != "0"
     if is_served:
-        from briskmoe.integrations.vllm import _kernel
+        from briskmoe.integrations.vllm import _kernel, _routing
 
         _kernel.warm_up = lambda *arguments, **options: 0  # two batch sizes need far fewer kernels
+        _routing.moe_block = mock.Mock(wraps=_routing.moe_block)
     defaults = dict(
         skip_tokenizer_init=True, attention_backend="TRITON_ATTN", enforce_eager=True, max_model_len=64,
         max_num_seqs=PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
@@ -68,7 +70,7 @@ def plain(folder):
 
 
 def updated(folder):
-    """Graphs are captured on dummy weights, before the real ones arrive."""
+    """Graphs are captured on dummy experts and a dummy gate, before the real ones arrive."""
     llm = start(folder, load_format="dummy", enforce_eager=False, compilation_config=GRAPHS)
     weights = list(load_file(folder / "model.safetensors").items())
     llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
@@ -108,4 +110,8 @@ if __name__ == "__main__":
     }
     engine_checkpoints.save(convention, Path(f"{result}.model"))
     Path(result).write_text(json.dumps(globals()[job](Path(f"{result}.model"))))
+    if os.environ["BRISKMOE_VLLM"] != "0":  # decoding went through our router, where that may be
+        from briskmoe.integrations.vllm import _routing
+
+        assert _routing.moe_block.called == (job in ("plain", "updated"))
     os._exit(0)  # vLLM's own exit takes seconds

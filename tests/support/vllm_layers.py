@@ -116,9 +116,31 @@ def load_model():
     return get_model(vllm_config=get_current_vllm_config())
 
 
+@contextlib.contextmanager
+def reloading(module, mode):
+    """Weights that are loaded within this are an update."""
+    model_config, cpu = get_current_vllm_config().model_config, torch.device("cpu")
+    with cpu:
+        if mode == "direct":
+            assert reload.direct.reloads_directly(module)
+            reload.start_reload(module)
+            yield
+            reload.finish_reload(module, model_config, cpu)
+        else:
+            reload.initialize_layerwise_reload(module)
+            yield
+            reload.finalize_layerwise_reload(module, model_config)
+
+
+def reload_model(model, folder, mode="layerwise"):
+    with reloading(model, mode):
+        model.load_weights(load_file(folder / "model.safetensors").items())
+
+
 def moe_of(model):
     layer = model.model.layers[0].mlp.experts
-    layer.gate = None  # the tests bring their own logits
+    layer.gate = None  # the tests bring their own logits, and their own router
+    vars(layer).pop("_forward_impl", None)
     layer.router.select_experts = lambda hidden_states, router_logits, **unused: route_with_padding(
         hidden_states, router_logits, TOP_K, False
     )
@@ -138,6 +160,23 @@ def run(layer, seed=0, **inputs):
     moe = layer.moe_config
     with set_forward_context(None, get_current_vllm_config()):
         return layer(*batch(moe.num_logical_experts, moe.hidden_dim_unpadded, seed), **inputs)
+
+
+@torch.inference_mode()
+def run_block(model, repeats=1):
+    """A model's whole block, with its own gate, on copies of twelve rows. Gives its input too."""
+    block = model.model.layers[0].mlp
+    x = batch(1, block.experts.moe_config.hidden_dim)[0][:12].repeat(repeats, 1)
+    with set_forward_context(None, get_current_vllm_config()):
+        return x, block(x)
+
+
+def block_in_float32(x, folder, experts):
+    """With the gate in the checkpoint: Qwen3's, or GPT-OSS's with its bias."""
+    tensors, mlp = load_file(folder / "model.safetensors"), "model.layers.0.mlp"
+    weight = tensors.get(f"{mlp}.gate.weight", tensors.get(f"{mlp}.router.weight"))
+    logits, ids = (x.float() @ weight.float().T + tensors.get(f"{mlp}.router.bias", 0)).topk(TOP_K)
+    return briskmoe.fused_moe(x.float(), experts, logits.softmax(-1), ids)
 
 
 def assert_matches(output, experts, seed=0, top_k=TOP_K, bound=BF16_ROUNDING):

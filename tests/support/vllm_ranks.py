@@ -76,7 +76,9 @@ def run_on_rank(root, widths, rank, size):
                 layer = vllm.load_layer(root / name, intermediate=intermediate)
                 record(("tensor", name, expert_parallel), layer, vllm.run(layer))
         with parallel("tensor", rank, expert_parallel, model_config=vllm.model_config(root / "gpt_oss")):
-            layer = vllm.moe_of(vllm.load_model())
+            model = vllm.load_model()
+            results["block", expert_parallel] = vllm.run_block(model)
+            layer = vllm.moe_of(model)
             record(("tensor", "gpt_oss", expert_parallel), layer, vllm.run(layer))
     for expert_parallel in (False, True):
         for kind in ("data", "prefill_context"):

@@ -28,9 +28,13 @@ WIDTHS = {
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(root):
     """The whole experts by name, and each rank's results."""
-    root = tmp_path_factory.mktemp("ranks")
     whole = {
         name: checkpoints.save(name, root / name, intermediate=widths[0]) for name, widths in WIDTHS.items()
     }
@@ -51,6 +55,14 @@ def test_tensor_parallelism(ranks, name, expert_parallel):
     for output, local in (result["tensor", name, expert_parallel] for result in results):
         assert local == ((2, whole[name].intermediate_size) if expert_parallel else (4, shard))
         vllm.assert_matches(output, whole[name])
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_every_rank_routes_for_itself(ranks, root, expert_parallel):
+    whole, results = ranks
+    for x, output in (result["block", expert_parallel] for result in results):
+        expected = vllm.block_in_float32(x, root / "gpt_oss", whole["gpt_oss"])
+        assert distance(output, expected) < vllm.BF16_ROUNDING
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])

@@ -4,13 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from vllm.config import LoadConfig, WeightTransferConfig
-from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import briskmoe
 from briskmoe.kernels import packing
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.tiny_models import distance
 from support.vllm_cpu import OLD
 
 NAMES = (
@@ -43,17 +43,9 @@ def configured(folder, mode="layerwise", **settings):
     )
 
 
-def update(layer, folder, mode, config):
-    with torch.device("cpu"):
-        if mode == "direct":
-            assert reload.direct.reloads_directly(layer)
-            reload.start_reload(layer)
-            vllm.load_weights(layer, folder)
-            reload.finish_reload(layer, config.model_config, torch.device("cpu"))
-        else:
-            reload.initialize_layerwise_reload(layer)
-            vllm.load_weights(layer, folder)
-            reload.finalize_layerwise_reload(layer, config.model_config)
+def update(layer, folder, mode):
+    with vllm.reloading(layer, mode):
+        vllm.load_weights(layer, folder)
 
 
 def what_graphs_hold(layer):
@@ -77,7 +69,7 @@ def test_weights_arrive_after_a_dummy_start_and_again_after_sleep(name, mode, tm
         held = what_graphs_hold(vllm.process(layer))
         for seed in (1, 2):
             expected = checkpoints.save(name, tmp_path, seed, **sizes)
-            update(layer, tmp_path, mode, config)
+            update(layer, tmp_path, mode)
             vllm.assert_matches(vllm.run(layer), expected)
             assert what_graphs_hold(layer) == held
             for parameter in layer.parameters():  # level-2 sleep discards them
@@ -92,14 +84,14 @@ def test_weights_arrive_after_a_dummy_start_and_again_after_sleep(name, mode, tm
 @pytest.mark.parametrize("name", NAMES)
 def test_a_whole_model_loads_and_reloads(name, tmp_path):
     expected = checkpoints.save(name, tmp_path)
-    with configured(tmp_path) as config:
+    with configured(tmp_path):
         model = vllm.load_model()
+        x, output = vllm.run_block(model)
+        assert distance(output, vllm.block_in_float32(x, tmp_path, expected)) < vllm.BF16_ROUNDING
+        assert model.model.layers[0].mlp.experts._forward_impl.gate is not None
         vllm.assert_matches(vllm.run(vllm.moe_of(model)), expected)
         expected = checkpoints.save(name, tmp_path, seed=1)
-        with torch.device("cpu"):
-            reload.initialize_layerwise_reload(model)
-            model.load_weights(load_file(tmp_path / "model.safetensors").items())
-            reload.finalize_layerwise_reload(model, config.model_config)
+        vllm.reload_model(model, tmp_path)
         vllm.assert_matches(vllm.run(vllm.moe_of(model)), expected)
 
 
@@ -119,10 +111,10 @@ def test_padding_stays_blank(mode, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True)
     try:
-        with configured(tmp_path, mode) as config:
+        with configured(tmp_path, mode):
             layer = vllm.load_layer(tmp_path, intermediate=40)
             vllm.assert_matches(vllm.run(layer), briskmoe.Experts.from_float(w1, w2))
-            update(layer, tmp_path, mode, config)
+            update(layer, tmp_path, mode)
             vllm.assert_matches(vllm.run(layer), briskmoe.Experts.from_float(w1, w2))
     finally:
         torch.use_deterministic_algorithms(False)
@@ -130,13 +122,13 @@ def test_padding_stays_blank(mode, tmp_path, monkeypatch):
 
 def test_scales_that_the_captured_kernels_cannot_take_are_refused(tmp_path):
     checkpoints.save("fp8_block", tmp_path)
-    with configured(tmp_path) as config:
+    with configured(tmp_path):
         layer = vllm.load_layer(tmp_path)
         tensors = load_file(tmp_path / "model.safetensors")
         tensors["model.layers.0.mlp.experts.1.up_proj.weight_scale_inv"][0, 0] = 1e-20
         save_file(tensors, tmp_path / "model.safetensors")
         with pytest.raises(RuntimeError, match=r"span too wide a range .* BRISKMOE_VLLM=a16"):
-            update(layer, tmp_path, "layerwise", config)
+            update(layer, tmp_path, "layerwise")
 
 
 def test_loading_into_packed_weights_is_refused(tmp_path):
@@ -154,11 +146,11 @@ def test_checksums_follow_the_weights(tmp_path):
 
     digests = []
     checkpoints.save("fp8_block", tmp_path)
-    with configured(tmp_path, "direct") as config:
+    with configured(tmp_path, "direct"):
         layer = vllm.load_layer(tmp_path)
         for seed in (0, 1, 0):
             checkpoints.save("fp8_block", tmp_path, seed)
-            update(layer, tmp_path, "direct", config)
+            update(layer, tmp_path, "direct")
             digests.append(compute_tensor_digests(layer))
     assert digests[0] == digests[2]
     assert all(digest != digests[1][name] for name, digest in digests[0].items() if "weight" in name)

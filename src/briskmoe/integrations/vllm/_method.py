@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 
@@ -15,7 +16,7 @@ from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.integrations.engines import checkpoint, fp8_range
 from briskmoe.integrations.engines.parameters import PackedParameters, is_packed
 from briskmoe.integrations.engines.scheme import Scheme
-from briskmoe.integrations.vllm import _kernel, _versions
+from briskmoe.integrations.vllm import _kernel, _routing, _versions
 
 # vLLM's weight loaders read these from the layer's method.
 _LOADER_ATTRIBUTES = ("weight_dtype", "weight_scale_refine", "use_global_sf", "uses_weight_scale_2_pattern")
@@ -40,6 +41,10 @@ class BriskMoEMethod(FusedMoEMethodBase):
         # The modular kernel is given w1 and w2, but reads only their number of experts.
         self._sizes = torch.empty(self.moe.num_local_experts, 0, 0, device="meta")
         self._packed: PackedParameters | None = None
+        # The layer's runner is built after us, and enters itself here.
+        self._runners = get_current_vllm_config().compilation_config.static_forward_context
+        if self.moe.activation.value == "swigluoai":
+            _routing.watch_for_gpt_oss()
         self.experts: Experts
         for name in _LOADER_ATTRIBUTES:
             if hasattr(native, name):
@@ -97,6 +102,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
         self.moe_kernel = _kernel.make_kernel(layer, self.moe, experts)
         self.moe_quant_config = self.moe_kernel.fused_experts.quant_config
         self.moe_kernel.fused_experts.warm_up(self.topk_indices_dtype, layer._expert_map)
+        _routing.take_routing(self._runners.get(layer.layer_name), experts)
 
     def _mend_unreal_scales(self, w1_scale: torch.Tensor, w2_scale: torch.Tensor, block_size: int) -> None:
         """Dummy scales can be negative, and those of padding zero. Either would rule out the FP8 GEMMs."""

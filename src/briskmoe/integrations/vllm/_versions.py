@@ -1,7 +1,8 @@
 """Everything that differs between the supported releases of vLLM. Importing this refuses any other."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import vllm
@@ -82,3 +83,28 @@ def routes_by_hash(moe: Any, config: Any) -> bool:
     if _OLD:
         return bool(config.model_config and getattr(config.model_config.hf_config, "num_hash_layers", 0))
     return moe.has_hash_routing
+
+
+def router_skips_padding(router: Any, tokens: int) -> bool:
+    """Whether vLLM's router would give the rows that pad this batch the id -1."""
+    if _OLD:
+        return False
+    from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
+    return router.masks_padding and get_moe_padding_mask(tokens) is not None
+
+
+@contextlib.contextmanager
+def running_beside(shared_experts: Any, x: Any) -> Iterator[None]:
+    """Runs vLLM's shared experts around the routed ones as its runner does: on a second stream, or first."""
+    from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+
+    if _OLD:
+        shared_experts.maybe_sync_shared_experts_stream(x)
+    is_running = not _OLD and shared_experts.maybe_forward_async(x)
+    shared_experts(x, SharedExpertsOrder.NO_OVERLAP)  # does nothing unless that is the order that it wants
+    yield
+    if _OLD:
+        shared_experts(x, SharedExpertsOrder.MULTI_STREAM_OVERLAPPED)
+    elif is_running:
+        shared_experts.wait()

@@ -1,0 +1,193 @@
+"""Takes the gate and the top-k of short batches from vLLM's runner, where ours mean the same.
+
+A monolithic method would get only the logits, and would have to route every batch. So the runner of a served
+layer gets another `_forward_impl`, which runs inside vLLM's custom op and can fall back to vLLM's own.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
+from vllm.platforms import current_platform
+
+from briskmoe import Experts, Router, fused_moe, moe_block, route, warm_up
+from briskmoe.checks.arguments import WIDTH_STEP
+from briskmoe.integrations.engines.scheme import NotServed
+from briskmoe.integrations.vllm import _kernel, _versions
+from briskmoe.integrations.vllm._logging import logger
+
+_MOST_TOKENS = 128  # beyond this, launches no longer count, and cuBLAS is hard to beat at the gate
+_NEVER_PADDED = 2  # by default, vLLM captures graphs for one token and for two
+
+_gpt_oss_gates: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def watch_for_gpt_oss() -> None:
+    """Its block keeps the gate from the runner, and nothing leads from a runner back to its block."""
+
+    def note(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
+        if name == "experts" and type(parent).__module__ == "vllm.model_executor.models.gpt_oss":
+            _gpt_oss_gates[child] = parent.router
+
+    if not current_platform.is_rocm():  # there the block multiplies by the gate's weight itself
+        torch.nn.modules.module.register_module_module_registration_hook(note)
+
+
+def take_routing(runner: Any, experts: Experts) -> None:
+    """Call this once, after the first load and before the model is compiled."""
+    try:
+        _check_runner(runner)
+        forward = _Forward(runner, experts, _options_of(runner.router))
+    except NotServed as reason:
+        logger.info_once("briskmoe leaves routing to vLLM: %s", str(reason))
+        return
+    if forward.gate is not None and runner.gate is None:
+        _move_into_runner(forward.gate, runner)
+    runner._forward_impl = forward
+    taken = "top-k" if forward.gate is None else "gate and the top-k"
+    logger.info_once("briskmoe runs the %s of short batches", taken)
+
+
+def _check_runner(runner: Any) -> None:
+    if type(runner) is not MoERunner:
+        raise NotServed("the model has a runner of its own")
+    moe, router = runner.moe_config, runner.router
+    fused_shared = runner.routed_experts.expert_map_manager.num_fused_shared_experts
+    obstacles = {
+        "rows travel between ranks": (
+            _kernel.is_dispatched(moe) or moe.pcp_size > 1 or moe.is_sequence_parallel
+        ),
+        "load balancing is on": router.eplb_state is not None,
+        "shared experts are fused into the routed ones": fused_shared or runner._fse_fuse_gate,
+        "it reads the token ids": any(
+            getattr(router, name, None) is not None for name in ("_hash_indices_table", "bias_vl")
+        ),
+        # A row must get the same bits from short batches as from long ones, which vLLM routes.
+        "batch invariance is on": envs.VLLM_BATCH_INVARIANT,
+    }
+    for reason, applies in obstacles.items():
+        if applies:
+            raise NotServed(reason)
+
+
+def _options_of(router: Any) -> dict[str, Any]:
+    """Those of `route`, without the bias. By exact class, because subclasses choose in other ways."""
+    kind, experts = type(router), router.global_num_experts
+    if kind not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
+        raise NotServed(f"the router is a {kind.__name__}")
+    options = dict(top_k=router.top_k, scoring=router.scoring_func, renormalize=bool(router.renormalize))
+    if kind is not FusedTopKRouter:
+        options["scale"] = float(router.routed_scaling_factor)
+    if kind is GroupedTopKRouter:
+        if experts <= router.num_expert_group:  # vLLM then drops the groups, and some of the other options
+            raise NotServed("its groups have one expert each")
+        options |= dict(groups=router.num_expert_group, top_groups=router.topk_group)
+    bias = _bias_of(router)
+    try:
+        weight = torch.empty(experts, WIDTH_STEP, device="meta")
+        Router(weight, bias=None if bias is None else bias.to("meta"), **options)
+    except (TypeError, ValueError) as error:  # beyond our limits
+        raise NotServed(str(error)) from None
+    return options
+
+
+def _bias_of(router: Any) -> torch.Tensor | None:
+    bias = getattr(router, "e_score_correction_bias", None)
+    return None if bias is None else bias.data
+
+
+def _is_plain(gate: Any, shape: tuple[int, int]) -> bool:
+    """Whether it computes x·weightᵀ + bias, from a weight that our kernel can read in place."""
+    return (
+        type(gate) in (ReplicatedLinear, GateLinear)
+        and type(gate.quant_method) is UnquantizedLinearMethod
+        and not gate.skip_bias_add
+        and gate.weight.shape == shape
+        and gate.weight.is_contiguous()
+    )
+
+
+def _move_into_runner(gate: Any, runner: Any) -> None:
+    """The block then passes x for the logits, as those do whose runner has the gate. No parameter moves."""
+    linear = gate.forward
+    runner.gate = lambda x: (linear(x), None)
+    gate.forward = _unchanged
+
+
+def _unchanged(x: torch.Tensor) -> torch.Tensor:
+    return x
+
+
+class _Forward:
+    """A runner's `_forward_impl`. `gate` is the linear layer that we compute, if any."""
+
+    def __init__(self, runner: Any, experts: Experts, options: dict[str, Any]) -> None:
+        self._runner, self._experts, self._options = runner, experts, options
+        self._addresses: list[int] = []
+        self._router: Router
+        width, dtype = runner.router.global_num_experts, runner.moe_config.in_dtype
+        gate = _gpt_oss_gates.get(runner, runner.gate)
+        self.gate = gate if _is_plain(gate, (width, experts.hidden_size)) else None
+        if self.gate is not None:
+            warm_up(self._current_router(), max_tokens=_MOST_TOKENS, dtype=dtype)
+            return
+        for each in (dtype, torch.float32):  # models differ in the dtype of their logits
+            for tokens in (1, _MOST_TOKENS):
+                self._top_k(torch.zeros(tokens, width, dtype=each, device=experts.device))
+
+    def __call__(
+        self,
+        hidden_states: torch.Tensor,
+        router_logits: torch.Tensor,
+        shared_experts_input: torch.Tensor | None,
+        input_ids: torch.Tensor | None = None,
+    ) -> Any:
+        runner = self._runner
+        if not self._takes(len(hidden_states)):
+            return MoERunner._forward_impl(
+                runner, hidden_states, router_logits, shared_experts_input, input_ids
+            )
+        if runner.shared_experts is None:
+            return self._routed(hidden_states, router_logits)
+        with _versions.running_beside(runner.shared_experts, shared_experts_input):
+            routed = self._routed(hidden_states, router_logits)
+        return runner.shared_experts.output, routed
+
+    def _takes(self, tokens: int) -> bool:
+        router = self._runner.router
+        if tokens > _MOST_TOKENS or router.capture_fn is not None or router._routing_replay_out is not None:
+            return False
+        # One row of padding that reads its experts costs more than our router saves.
+        return tokens <= _NEVER_PADDED or not _versions.router_skips_padding(router, tokens)
+
+    def _routed(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        runner = self._runner
+        expert_map = runner.routed_experts._expert_map
+        if self.gate is not None:
+            return moe_block(x, self._current_router(), self._experts, expert_map=expert_map)
+        if runner.gate is not None:
+            logits, _ = runner.gate(x)
+        return fused_moe(x, self._experts, *self._top_k(logits), expert_map=expert_map)
+
+    def _top_k(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return route(logits, bias=_bias_of(self._runner.router), **self._options)
+
+    def _current_router(self) -> Router:
+        """It shares vLLM's parameters, which updates overwrite in place but a loader may still move."""
+        gate: Any = self.gate
+        weight, bias = gate.weight.data, _bias_of(self._runner.router)
+        logit_bias = None if gate.bias is None else gate.bias.data
+        addresses = [each.data_ptr() for each in (weight, bias, logit_bias) if each is not None]
+        if addresses != self._addresses:
+            self._router = Router(weight, bias=bias, logit_bias=logit_bias, **self._options)
+            self._addresses = addresses
+        return self._router
