@@ -140,6 +140,7 @@ def reload_model(model, folder, mode="layerwise"):
 def moe_of(model):
     layer = model.model.layers[0].mlp.experts
     layer.gate = None  # the tests bring their own logits, and their own router
+    layer._forward_entry = layer._select_forward()
     vars(layer).pop("_forward_impl", None)
     layer.router.select_experts = lambda hidden_states, router_logits, **unused: route_with_padding(
         hidden_states, router_logits, TOP_K, False

@@ -239,13 +239,15 @@ def test_a_models_gate_is_ours_and_is_updated_in_place(family, mode, called, log
         assert not called()
 
 
-def test_gpt_oss_compiles_to_vllms_op_without_a_gemm(called, tmp_path):
-    experts, graphs = save("gpt_oss", tmp_path), []
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_a_block_compiles_to_vllms_op_without_a_gemm_or_logits(family, called, tmp_path, monkeypatch):
+    monkeypatch.setattr(MoERunner, "_select_forward", lambda runner: torch.ops.vllm.moe_forward)  # a GPU's
+    experts, graphs = save(family, tmp_path), []
     with vllm.configured(model_config=vllm.model_config(tmp_path)):
         model = vllm.load_model()
         block = model.model.layers[0].mlp
-        block.experts._forward_entry = torch.ops.vllm.moe_forward  # as on a GPU
         block.compile(fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
         assert_block_matches(model, tmp_path, experts)
     assert called() == ["moe_block"]
-    assert "moe_forward" in graphs[0].code and "weight" not in graphs[0].code
+    (op,) = (node for node in graphs[0].graph.nodes if node.target is torch.ops.vllm.moe_forward)
+    assert op.args[1].meta["example_value"].numel() == 0 and "weight" not in graphs[0].code

@@ -52,6 +52,8 @@ def take_routing(runner: Any, experts: Experts) -> None:
         return
     if forward.gate is not None and runner.gate is None:
         _move_into_runner(forward.gate, runner)
+    if runner.gate is not None:
+        runner._forward_entry = functools.partial(_without_logits, runner._forward_entry)
     runner._forward_impl = forward
     taken = "top-k" if forward.gate is None else "gate and the top-k"
     logger.info_once("briskmoe runs the %s of short batches", taken)
@@ -125,6 +127,11 @@ def _move_into_runner(gate: Any, runner: Any) -> None:
 
 def _unchanged(x: torch.Tensor) -> torch.Tensor:
     return x
+
+
+def _without_logits(op: Any, x: torch.Tensor, unused_logits: torch.Tensor, *others: Any) -> Any:
+    """vLLM's op declares that it writes to x, so Inductor would copy an x that is also passed as logits."""
+    return op(x, x.new_empty(0), *others)
 
 
 class _Forward:
