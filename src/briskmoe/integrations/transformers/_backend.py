@@ -1,5 +1,7 @@
 """The experts implementation that transformers calls."""
 
+from collections.abc import Iterable
+
 import torch
 
 from briskmoe.integrations.transformers._modules import ExpertsModule, pack_module
@@ -19,20 +21,27 @@ def experts_forward(
     else:
         _refresh_copy(module)
         experts = getattr(module, _COPY)
-    x = hidden_states
-    if x.dtype == torch.float32 and x.device.type != "cpu":  # the kernels take 16 bits
-        x = x.bfloat16()
-    return fused_moe(x, experts, top_k_weights, top_k_index).to(hidden_states.dtype)
+    return fused_moe(for_kernels(hidden_states), experts, top_k_weights, top_k_index).to(hidden_states.dtype)
+
+
+def for_kernels(x: torch.Tensor) -> torch.Tensor:
+    """On a GPU they take 16 bits."""
+    return x.bfloat16() if x.dtype == torch.float32 and x.device.type != "cpu" else x
+
+
+def versions_of(tensors: Iterable[torch.Tensor | None]) -> list[tuple[object, ...]]:
+    """Differs after any of them has moved or been written to."""
+    return [
+        (tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version)
+        for tensor in tensors
+        if tensor is not None
+    ]
 
 
 @torch.compiler.assume_constant_result  # torch.compile runs it while tracing, and leaves it out of the graph
 def _refresh_copy(module: ExpertsModule) -> None:
     """Packs the module's weights, unless they are the ones that were packed last time."""
-    weights = [
-        (tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version)
-        for tensor in module._parameters.values()
-        if tensor is not None
-    ]
+    weights = versions_of(module._parameters.values())
     if weights != module.__dict__.get(_COPY_OF):
         _drop_copy(module)
         with torch.inference_mode(False), torch.no_grad():

@@ -5,20 +5,26 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from briskmoe.checks.arguments import check_flag
 from briskmoe.integrations.transformers._backend import NAME, drop_weights
+from briskmoe.integrations.transformers._blocks import check_block, fuse_block
 from briskmoe.integrations.transformers._llama4 import adapt_blocks
 from briskmoe.integrations.transformers._modules import check_module, experts_modules, pack_module
 from briskmoe.integrations.transformers._saving import make_savable
 
 
-def convert_experts(model: PreTrainedModel, format: str | None = None, **options: Any) -> PreTrainedModel:
+def convert_experts(
+    model: PreTrainedModel, format: str | None = None, *, fuse_blocks: bool = False, **options: Any
+) -> PreTrainedModel:
     """Packs the model's experts as `format`, a layer at a time, frees the originals and returns the model.
 
     With no `format` the weights keep the one that they have. `options` go to `Experts.from_float`.
     If a layer fails, it and the later ones keep their weights, and the model still runs.
+    With `fuse_blocks`, each block's router and shared expert also run in `moe_block`.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model: got {type(model).__name__}; expected a transformers PreTrainedModel")
+    check_flag("fuse_blocks", fuse_blocks)
     adapt_blocks(model)
     modules = {
         name: module for name, module in experts_modules(model).items() if not hasattr(module, "packed")
@@ -35,6 +41,9 @@ def convert_experts(model: PreTrainedModel, format: str | None = None, **options
             raise ValueError(
                 f"model: {name} is sharded or offloaded; expected weights that lie whole on a device"
             )
+    blocks = [model.get_submodule(name.rpartition(".")[0]) for name in modules if fuse_blocks]
+    for block in blocks:
+        check_block(block)
     for module in modules.values():
         experts = pack_module(module, format, **options)
         model.set_experts_implementation(NAME)
@@ -42,4 +51,6 @@ def convert_experts(model: PreTrainedModel, format: str | None = None, **options
         module.packed = experts
         if module is next(iter(modules.values())):  # now, because a later layer may fail
             make_savable(model)
+    for block in blocks:
+        fuse_block(block)
     return model
