@@ -8,9 +8,9 @@ import torch
 from briskmoe.block import Router
 from briskmoe.calls import dispatch, ops
 from briskmoe.calls.batch_checks import with_fp8_input
-from briskmoe.calls.block import route_in_kernels
+from briskmoe.calls.block import fused_launches, route_in_kernels
 from briskmoe.checks.arguments import HALVES, INDICES, check_choice, check_flag, check_integer
-from briskmoe.experts import Experts
+from briskmoe.experts import Experts, check_experts
 from briskmoe.explanation import described_call
 from briskmoe.kernels.operands import Layer, on_meta
 from briskmoe.linear import LinearWeight
@@ -36,6 +36,7 @@ def warm_up(
     x_scale_groups: int = 0,
     batch_invariant: bool = False,
     capacity: int | None = None,
+    shared: Experts | None = None,
 ) -> int:
     """Compile and load every kernel that calls with these options can need. Returns their number.
 
@@ -49,12 +50,18 @@ def warm_up(
         row_count: whether calls will pass one.
         x_scale_groups: calls pass FP8 x, with this many scales in each row.
         capacity: the calls are `batched_moe`'s, and `max_tokens` is their largest `expected_rows`.
+        shared: the calls are `moe_block`'s, with this shared expert. Its router needs a call of its own.
     """
     largest = BUCKETS[-1] if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
     check_flag("row_count", row_count)
     check_choice("dtype", dtype, HALVES)
     check_choice("ids_dtype", ids_dtype, (*INDICES, None))
     check_integer("x_scale_groups", x_scale_groups, 0)
+    if shared is not None:
+        check_experts("shared", shared)
+        if not isinstance(weights, Experts) or capacity or row_count or x_scale_groups:
+            raise ValueError("shared: got it for a call that moe_block cannot make; expected None")
+        ids_dtype = torch.int32  # as its router gives them
     if isinstance(weights, Router):
         check_choice("top_k", top_k, [None])
         return _load_router(weights, largest, dtype, batch_invariant)
@@ -67,18 +74,26 @@ def warm_up(
         for call in dict.fromkeys(described)
         for ids in id_types
     )
-    if (key := (layer.spec, weights.device, calls)) not in _warmed:
-        _warmed[key] = _load(layer, calls, weights.device)
-    return _warmed[key]
+    beside = None if shared is None else shared._layer
+    if (key := (layer.spec, beside and beside.spec, weights.device, calls)) not in _warmed:
+        _warmed[key] = _load(layer, beside, calls, weights.device)
+    if shared is None:
+        return _warmed[key]
+    alone = dict(max_tokens=max_tokens, precision=precision, dtype=dtype, batch_invariant=batch_invariant)
+    return _warmed[key] + warm_up(shared, 1, ids_dtype=torch.int32, **alone)  # type: ignore[arg-type]
 
 
-def _load(layer: Layer, calls: Sequence[CallSpec], device: torch.device) -> int:
+def _load(layer: Layer, shared: Layer | None, calls: Sequence[CallSpec], device: torch.device) -> int:
     if (target := dispatch.target_for(device)) is None:
         return 0  # the PyTorch path
     from briskmoe.kernels.runtime.parallel import load_together
 
-    plans = ((call, choose(layer.spec, call, target).plan) for call in calls)
+    plans = [(call, choose(layer.spec, call, target).plan) for call in calls]
     launches = [each for call, plan in plans for each in dispatch.launches_of(layer, call, plan, target)]
+    if shared is not None:
+        launches += [
+            each for call, plan in plans for each in fused_launches(layer, shared, call, plan, target)
+        ]
     with torch.cuda.device(device):
         return load_together(launches)
 

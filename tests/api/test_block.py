@@ -104,11 +104,13 @@ def test_it_is_one_op_under_a_compiler_and_may_write_over_x(name):
 
 
 @pytest.mark.gpu
-def test_a_graph_holds_both_branches_after_a_warm_up():
-    block, x = Block("qwen", "cuda"), random_activations(3, HIDDEN, device="cuda")
-    router, experts, shared = block.modules
-    for module, top_k in ((router, None), (experts, 3), (shared, 1)):
-        assert briskmoe.warm_up(module, top_k, max_tokens=3, ids_dtype=torch.int32) > 0
+@pytest.mark.parametrize("inter", [32, 64], ids=["second_stream", "fused"])
+def test_a_graph_holds_the_shared_expert_after_a_warm_up(inter, monkeypatch):
+    block = Block("qwen", "cuda", inter=inter, shared_inter=128)
+    x, (router, experts, shared) = random_activations(3, HIDDEN, device="cuda"), block.modules
+    assert briskmoe.warm_up(router, max_tokens=3) > 0
+    assert briskmoe.warm_up(experts, 3, max_tokens=3, shared=shared) > 0
+    monkeypatch.delattr("briskmoe.kernels.runtime.compiler.bind")  # nothing is left to load
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = block(block(x))
@@ -129,5 +131,7 @@ def test_parts_that_do_not_fit_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             briskmoe.moe_block(x, *modules)
+    with pytest.raises(ValueError, match="shared: got it for a call"):
+        briskmoe.warm_up(router, shared=shared)
     with pytest.raises(ValueError, match="top_k: got 13"):
         briskmoe.Router(router.weight, 13)

@@ -17,7 +17,7 @@ COUNTS = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 81, 97, 128, 129, 160])
 HIDDEN = 608
 
 
-def prepared(storage="fp8_channel", block_m=160, down="a8", **options):
+def prepared(storage="fp8_channel", block_m=128, down="a8", **options):
     """Experts with every width of tile, whose last block of rows is ragged."""
     model = random_model(storage, len(COUNTS), HIDDEN, 128, **options)
     inputs = random_inputs(model, int(COUNTS.sum()) // 2, top_k=2)
@@ -34,10 +34,10 @@ def plan_of(rig, name):
 @pytest.mark.parametrize(
     ("storage", "block_m", "down", "options"),
     [
-        pytest.param("fp8_channel", 160, "a8", {}, marks=pytest.mark.sanitizer),
+        pytest.param("fp8_channel", 128, "a8", {}, marks=pytest.mark.sanitizer),
         ("fp8_block", 96, "a8", dict(weight_on_input=True)),
         ("mxfp4", 32, "a8", dict(biases=True)),
-        ("int4_group", 128, "a16", {}),
+        ("int4_group", 16, "a16", {}),
     ],
 )
 def test_the_rounding_adds_one_percent(storage, block_m, down, options):
@@ -60,8 +60,9 @@ def test_channels_beside_huge_ones_stay_usable(factor, experts):
     out, exact = rig.run(inputs, plan), oracle.moe(model, inputs).values
     in_16_bits = rig.run(inputs, dataclasses.replace(plan, int8_results=False)).float()
     added = (out - in_16_bits).norm(dim=0) / in_16_bits.norm(dim=0)
-    print(f"worst channel: {added.max():.4f}")
-    assert added.max() < (0.02 if factor >= 1e3 else 0.1)
+    assert added.max() < 0.1
+    if factor >= 1e3:  # their groups keep 16 bits
+        assert added[32:64].max() < 0.02
     assert oracle.relative_error(out, exact) < oracle.WHOLE_ERROR["a8"]
     assert same_bits(out[100:101], rig.run(inputs.rows(slice(100, 101)), plan))
 

@@ -1,19 +1,24 @@
 """Runs a whole MoE block: the router, the routed experts and a shared expert."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from briskmoe.calls import dispatch
-from briskmoe.kernels.families import block_schedule_of
+from briskmoe.kernels.families import FAMILIES, block_schedule_of
 from briskmoe.kernels.family import BlockSchedule
-from briskmoe.kernels.operands import Batch, Layer
+from briskmoe.kernels.operands import Batch, Layer, on_meta
 from briskmoe.plans.choice import choose
-from briskmoe.specs import CallSpec, RoutingRule, Target
+from briskmoe.specs import CallSpec, Plan, RoutingRule, Target
+
+if TYPE_CHECKING:
+    from briskmoe.kernels.runtime.launch import Launch
 
 
 class RouterTensors(NamedTuple):
@@ -80,6 +85,18 @@ def _fused_schedule(
     return block_schedule_of(experts.spec, shared.spec, call, choose(experts.spec, call, target).plan, target)
 
 
+def fused_launches(experts: Layer, shared: Layer, call: CallSpec, plan: Plan, target: Target) -> list[Launch]:
+    """What `run_block` would launch for both layers together, with and without a gate."""
+    from briskmoe.kernels.runtime.launch import recording
+
+    with recording() as launches:
+        if fused := block_schedule_of(experts.spec, shared.spec, call, plan, target):
+            batch = Batch.of_spec(experts.spec, call, call.bucket)
+            for gate in (None, batch.weights.new_empty((call.bucket, 1))):
+                fused(on_meta(experts), on_meta(shared), batch, gate)
+    return launches
+
+
 def route_hidden(x: torch.Tensor, router: RouterTensors, rule: RoutingRule, invariant: bool) -> Routed:
     target = dispatch.target_for(x.device)
     if target is not None and len(x):
@@ -98,7 +115,15 @@ def route_in_kernels(
     from briskmoe.kernels.common.router_gemm import router_logits
 
     bias, logit_bias, gate_row = (each if each is None else dispatch.aligned(each) for each in router[1:])
-    parts = router_logits(x, dispatch.aligned(router.weight), gate_row, invariant, target)
+    weight = dispatch.aligned(router.weight)
+    own = (
+        []
+        if invariant
+        else [gemm for each in FAMILIES.values() if (gemm := each.router_gemm(x, weight, target))]
+    )
+    parts = (
+        own[0](x, weight, gate_row, target) if own else router_logits(x, weight, gate_row, invariant, target)
+    )
     weights, ids = dispatch.empty_routing(x, rule.top_k + rule.shared_experts)
     gate = None if gate_row is None else x.new_empty((len(x), 1), dtype=torch.float32)
     run_route(parts, bias, weights, ids, rule, target, logit_bias, gate)

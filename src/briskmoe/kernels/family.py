@@ -13,6 +13,8 @@ Schedule = Callable[[Layer, Batch], None]  # fills `batch.out`, which has at lea
 # The routed layer, a shared expert, a batch of 16-bit rows, and the shared expert's factor for each row.
 BlockSchedule = Callable[[Layer, Layer, Batch, torch.Tensor | None], None]
 
+RouterGemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Target], torch.Tensor]
+
 
 class Layout(Protocol):
     """An order of the weights in memory. Every packed tensor has the experts as its first axis."""
@@ -53,3 +55,6 @@ class Family(Protocol):
         self, layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
     ) -> BlockSchedule | None:
         """The plan's launches with a shared expert in them, if it has such. They follow the router's."""
+
+    def router_gemm(self, x: torch.Tensor, weight: torch.Tensor, target: Target) -> RouterGemm | None:
+        """A faster `common.router_gemm.router_logits` for these operands, if it has one."""

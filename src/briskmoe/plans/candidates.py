@@ -7,7 +7,7 @@ from briskmoe.kernels.families import FAMILIES
 from briskmoe.plans.legality import fits_path
 from briskmoe.specs import BATCHED, DIRECT, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target
 
-_MOST_UNSORTED_REMOTE_SLOTS = 32
+_MOST_UNSORTED_REMOTE_SLOTS = 64
 _INVARIANT_BUCKET = 512  # whose first plan sets the arithmetic of every batch-invariant call
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+import torch
+
 from briskmoe.kernels.cdna import layout as layout
 from briskmoe.kernels.cdna import rules
 from briskmoe.kernels.cdna.geometry import geometries_of
@@ -58,4 +60,8 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
 def build_with_shared(
     layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> None:
+    return None
+
+
+def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> None:
     return None

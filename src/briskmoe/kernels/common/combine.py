@@ -9,7 +9,7 @@ import triton.language as tl
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.int8_sum import sum_int8
-from briskmoe.kernels.common.slots import await_inputs, local_expert
+from briskmoe.kernels.common.slots import await_inputs, local_expert, release_early
 from briskmoe.kernels.operands import Order, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import LayerSpec, Target
@@ -136,6 +136,7 @@ def _combine(
     out: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    release_early(S.dependent)
     token, first_column = _place(S)
     rows, factors = _slots_of(token, routing, position_of, scales, S)
     await_inputs(S.dependent)
@@ -150,6 +151,7 @@ def _combine(
 def _combine_with_shared(
     results: tl.tensor, routing: Routing, shared: tl.tensor, gate: tl.tensor, out: tl.tensor, S: tl.constexpr
 ) -> None:
+    release_early(S.dependent)
     token, first_column = _place(S)
     rows, factors = _slots_of(token, routing, None, None, S)
     factor = 1.0 if gate is None else tl.load(gate + token)

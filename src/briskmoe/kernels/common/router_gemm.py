@@ -8,13 +8,12 @@ import triton
 import triton.language as tl
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.slots import await_inputs, prefetch
+from briskmoe.kernels.common.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import Target, Tile
 
 _MOST_SPLIT_TOKENS = 128
 _MOST_PARTS = 16
-_SHORT = 512, 4, 1  # block_k, warps, shares
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,6 @@ class _RouterGemm:
     columns: int
     tile: Tile
     dependent: bool
-    shares: int  # of a step's columns, each multiplied by other warps
 
 
 def router_logits(
@@ -40,18 +38,10 @@ def router_logits(
 
 @functools.cache
 def _kernel(experts: int, columns: int, is_short: bool, target: Target) -> tuple[Kernel, Tile]:
-    tile, shares = Tile(64, 64, 64, 4, 2 if target.is_amd else 3), 1
+    tile = Tile(64, 64, 64, 4, 2 if target.is_amd else 3)
     if is_short:
-        block_k, warps, shares = _SHORT
-        tile = Tile(
-            16,
-            8 if shares > 1 else 16,
-            block_k,
-            warps,
-            1,
-            cdiv(columns, block_k * cdiv(columns, block_k * _MOST_PARTS)),
-        )
-    gemm = _RouterGemm(experts, columns, tile, target.dependent_launch, shares)
+        tile = Tile(16, 16, 512, 4, 1, cdiv(columns, 512 * cdiv(columns, 512 * _MOST_PARTS)))
+    gemm = _RouterGemm(experts, columns, tile, target.dependent_launch)
     return Kernel(_logits, gemm, target, tile.warps, tile.stages, aligned=("x", "weight", "gate")), tile
 
 
@@ -75,53 +65,23 @@ def _logits(
     N: tl.constexpr = G.experts + (0 if gate is None else 1)
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     STEPS: tl.constexpr = (G.columns + BLOCK_K * G.tile.split_k - 1) // (BLOCK_K * G.tile.split_k)
-    SHARES: tl.constexpr = G.shares
-    token = (tl.program_id(0) // BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
-    expert = tl.program_id(0) % BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)
+    token = (tl.program_id(0) // BLOCKS * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    expert = tl.program_id(0) % BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     rows = weight + tl.minimum(expert, G.experts - 1) * G.columns
-    first_column = tl.program_id(1) * STEPS * BLOCK_K
-    if G.dependent:
-        both = rows if gate is None else tl.where(expert < G.experts, rows, gate)
-        prefetch(
-            both[:, None]
-            + tl.minimum(first_column + 32 * tl.arange(0, BLOCK_K // 32), G.columns - 1)[None, :]
-        )
     await_inputs(G.dependent)
-    if SHARES == 1:
-        a_rows, b_rows, is_token = rows[:, None], (x + token * G.columns)[None, :], (token < tokens)[None, :]
-        a_column, b_column = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_K)[:, None]
-        is_expert = (expert < G.experts)[:, None]
-        total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-    else:
-        a_rows, b_rows, is_token = (
-            rows[None, :, None],
-            (x + token * G.columns)[None, None, :],
-            (token < tokens)[None, None, :],
-        )
-        share, within = (
-            tl.arange(0, SHARES)[:, None, None] * (BLOCK_K // SHARES),
-            tl.arange(0, BLOCK_K // SHARES),
-        )
-        a_column, b_column = share + within[None, None, :], share + within[None, :, None]
-        is_expert = (expert < G.experts)[None, :, None]
-        total = tl.zeros([SHARES, BLOCK_N, BLOCK_M], tl.float32)
+    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for step in range(STEPS):
-        first = first_column + step * BLOCK_K
-        a = tl.load(a_rows + (first + a_column), first + a_column < G.columns, 0.0)
+        column = (tl.program_id(1) * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)
+        inside = column < G.columns
+        a = tl.load(x + token * G.columns + column[None, :], (token < tokens) & inside[None, :], 0.0)
+        b = tl.load(rows + column[:, None], inside[:, None], 0.0)
         if gate is not None:
-            a = tl.load(
-                gate + (first + a_column) + 0 * is_expert.to(tl.int32),
-                (first + a_column < G.columns) & ~is_expert,
-                a,
-            )
-        b = tl.load(b_rows + (first + b_column), is_token & (first + b_column < G.columns), 0.0)
+            b = tl.where(expert < G.experts, b, tl.load(gate + column[:, None], inside[:, None], 0.0))
         if a.dtype == b.dtype:
             total = tl.dot(a, b, total)
         else:
             a_terms, b_terms = _bf16_terms(a), _bf16_terms(b)
             for index in tl.static_range(len(a_terms) * len(b_terms)):
                 total = tl.dot(a_terms[index // len(b_terms)], b_terms[index % len(b_terms)], total)
-    if SHARES > 1:
-        total = tl.sum(total, 0)
-    address = parts + (token[None, :] * G.tile.split_k + tl.program_id(1)) * N + expert[:, None]
-    tl.store(address, total, (token < tokens)[None, :] & (expert < N)[:, None])
+    address = parts + (token * G.tile.split_k + tl.program_id(1)) * N + expert
+    tl.store(address, total, (token < tokens) & (expert < N))

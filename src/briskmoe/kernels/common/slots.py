@@ -19,6 +19,17 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def release_early(DEPENDENT: tl.constexpr) -> None:
+    """Lets the next kernel start before this one has waited, which only a call's last kernel may do.
+
+    No first kernel of a call, chunk or slab reads anything before its own wait. That wait covers this kernel,
+    and so the kernels that this one waits for.
+    """
+    if DEPENDENT:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(address: tl.tensor) -> None:
     """Into NVIDIA's L2 cache. Unlike a load, this may come before the wait, whatever the address."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)

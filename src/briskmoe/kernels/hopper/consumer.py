@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.hopper import limits, ptx
-from briskmoe.kernels.hopper.epilogue import add_results, by_token, scale_results, store_results
+from briskmoe.kernels.hopper.encoder import Staging
+from briskmoe.kernels.hopper.epilogue import add_results, by_token, scale_results, store_results, with_bias
 from briskmoe.kernels.hopper.operand import decode_frag, load_frag
 from briskmoe.kernels.hopper.ring import (
     Ring,
@@ -20,6 +21,7 @@ from briskmoe.kernels.hopper.ring import (
 )
 from briskmoe.kernels.hopper.steps import in_units_of_step, multiply_step, piece_of, release, times_rows
 from briskmoe.kernels.operands import Order, PackedStack
+from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
 _tile_widths = gluon.constexpr_function(limits.tile_widths)
@@ -40,14 +42,15 @@ def _width(gemm: Gemm, number: int) -> int:
 def _run_tile(
     operands: gl.tuple,
     tile: gl.tuple,
-    block: gl.tensor,
+    work: gl.tuple,
     stage: gl.tensor,
     phase: gl.tensor,
     WIDTH: gl.constexpr,
     SIDE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    ring, stack, weights, order, out = operands
+    ring, staging, stack, weights, order, out = operands
+    block, turn = work  # `turn` alternates from tile to tile
     # A no-op that makes each width compute its own descriptors. ptxas 12 miscompiles shared ones.
     stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
     zeros = ()
@@ -87,6 +90,14 @@ def _run_tile(
                 G,
             )
         release(ring, last, True)
+    elif G.output_precision == "int8":
+        release(ring, last, True)
+        mbarrier.wait(staging.emptied.index(SIDE), turn ^ 1)
+        for piece in gl.static_range(piece_count(WIDTH)):
+            biased = with_bias(results[piece], stack, tile[0], 256 * block + 128 * SIDE, G)
+            piece_of(staging.results, SIDE, WIDTH, piece).store(biased.to(gl.bfloat16))
+        barrier()
+        mbarrier.arrive(staging.filled.index(SIDE))
     else:
         release(ring, last, True)
         for piece in gl.static_range(piece_count(WIDTH)):
@@ -100,6 +111,7 @@ def _run_tile(
 @gluon.jit
 def consume(
     ring: Ring,
+    staging: Staging,
     stack: PackedStack,
     weights: gl.tensor,
     order: Order,
@@ -107,13 +119,14 @@ def consume(
     SIDE: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
-    operands = (ring, stack, weights, order, out)
+    operands = (ring, staging, stack, weights, order, out)
     total = gl.load(order.tile_count) * row_blocks(G)
     stage, phase = 0, 0
     for first in range(gl.program_id(0), total, 32 * gl.num_programs(0)):
         tiles = tiles_from(order, first, total, G)
         for work in range(first, gl.minimum(total, first + 32 * gl.num_programs(0)), gl.num_programs(0)):
             tile, block = tile_at(tiles, work, first), tile_and_block(work, total, G)[1]
+            place = block, work // gl.num_programs(0) & 1
             for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
                 if (tile[2] > _width(G, number - 1)) & (tile[2] <= _width(G, number)):
-                    stage, phase = _run_tile(operands, tile, block, stage, phase, _width(G, number), SIDE, G)
+                    stage, phase = _run_tile(operands, tile, place, stage, phase, _width(G, number), SIDE, G)

@@ -5,7 +5,6 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.common.activation import activate
 from briskmoe.kernels.hopper.dequantize import result_factor
-from briskmoe.kernels.hopper.int8_results import store_int8
 from briskmoe.kernels.hopper.ring import given_row
 from briskmoe.kernels.operands import Order, PackedStack
 
@@ -53,7 +52,7 @@ def scale_results(
 
 
 @gluon.jit
-def _with_bias(
+def with_bias(
     results: gl.tensor, stack: PackedStack, expert: gl.tensor, first_row: gl.tensor, G: gl.constexpr
 ) -> gl.tensor:
     if stack.bias is not None:
@@ -75,7 +74,7 @@ def add_results(
 ) -> None:
     """Adds into the tokens' own rows. `routed` holds their slots and routing weights, in shared memory."""
     BY_TOKEN: gl.constexpr = gl.SliceLayout(1, results.type.layout)
-    results = _with_bias(results, stack, tile[0], first_row, G)
+    results = with_bias(results, stack, tile[0], first_row, G)
     if G.weighted:
         results *= routed[1].load(BY_TOKEN)[:, None]
     token = routed[0].load(BY_TOKEN).to(gl.uint32) // G.top_k
@@ -104,24 +103,7 @@ def store_results(
     if G.weighted:
         member = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))
         results *= gl.load(weights + gl.load(order.slot_of + start + gl.minimum(member, count - 1)))[:, None]
-    results = _with_bias(results, stack, expert, first_row, G)
-    if G.output_precision == "int8":
-        store_int8(results, out, start + FIRST_TOKEN, count - FIRST_TOKEN, first_row, G.slab or G.stack.rows)
-    else:
-        _store_16_bits(results, out, tile, FIRST_TOKEN, first_row, G)
-
-
-@gluon.jit
-def _store_16_bits(
-    results: gl.tensor,
-    out: gl.tensor,
-    tile: gl.tuple,
-    FIRST_TOKEN: gl.constexpr,
-    first_row: gl.tensor,
-    G: gl.constexpr,
-) -> None:
-    _, start, count = tile
-    TOKENS: gl.constexpr = results.shape[0]
+    results = with_bias(results, stack, expert, first_row, G)
     if G.stack.gated:
         gate, up = gl.split(gl.reshape(results, [TOKENS, 64, 2]))
         results = gl.convert_layout(activate(gate, up, G), _result_layout(TOKENS, 64), assert_trivial=True)

@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable
 
+import torch
+
 from briskmoe.kernels.common import chunking
-from briskmoe.kernels.family import BlockSchedule, Schedule
+from briskmoe.kernels.family import BlockSchedule, RouterGemm, Schedule
 from briskmoe.kernels.hopper import layout as layout
 from briskmoe.kernels.hopper import limits, rules
 from briskmoe.specs import (
@@ -39,8 +41,8 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
     if plan.path in (GROUPED, BATCHED) and up.block_m != down.block_m:
         return "both GEMMs read the sort's tiles, so they need one block_m"
     if plan.schedule in ("pipelined", "batched"):
-        reason = limits.why_not_pipelined(layer.up, plan.up, target, adds=False)
-        return reason or limits.why_not_pipelined(layer.down, plan.down, target, plan.atomic)
+        reason = limits.why_not_pipelined(layer.up, plan.up, target)
+        return reason or limits.why_not_pipelined(layer.down, plan.down, target, limits.output_of(plan))
     sums = plan.schedule in limits.SUMMING
     widths = {"direct": (1,), "streamed": (8,), "dense": (1, 2, 8, 16, 32)}.get(plan.schedule, (2, 8))
     if up.block_m not in widths or down.block_m not in ((1,) if sums else widths):
@@ -97,3 +99,12 @@ def build_with_shared(
     from briskmoe.kernels.hopper import shared_expert
 
     return shared_expert.build(layer, shared, call, plan, target)
+
+
+def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> RouterGemm | None:
+    is_short = len(x) <= _MOST_SHARED_TOKENS and x.dtype == weight.dtype == torch.bfloat16
+    if not (is_short and target.arch == "sm_90" and target.dependent_launch):
+        return None
+    from briskmoe.kernels.hopper.router_gemm import router_logits
+
+    return router_logits

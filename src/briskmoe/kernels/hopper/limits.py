@@ -13,6 +13,7 @@ SUMMING = ("direct", "small_batch_summed")  # schedules whose down GEMM sums a t
 STREAMED = ("small_batch", "streamed", *SUMMING)
 LEAST_STAGES = 3
 MOST_ATOMIC_SLOTS = 16  # of a token; each adds a 16-bit rounding, and more would pass the error bound
+_MOST_INT8_BLOCK_M = 128  # the encoder takes registers from the consumers
 _L2_BYTES_FOR_SUMS = 16 << 20
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
 
@@ -41,13 +42,15 @@ def why_not_streamed(stack: StackSpec, stage: Stage, is_summing: bool) -> str | 
     return None
 
 
-def why_not_pipelined(stack: StackSpec, stage: Stage, target: Target, adds: bool) -> str | None:
+def why_not_pipelined(stack: StackSpec, stage: Stage, target: Target, output: str = "a16") -> str | None:
     tile = stage.tile
     if stage.precision != "a16" and not (stage.precision == "a8" and stack.folds_to_fp8):
         return f"these weights have no {stage.precision} GEMM"
     if tile.block_m not in PIPELINED_BLOCK_M:
         return f"block_m of {tile.name} must be one of {PIPELINED_BLOCK_M}"
-    deepest = pipelined_tile(stack, stage.precision, tile.block_m, target, adds)
+    if output == "int8" and tile.block_m > _MOST_INT8_BLOCK_M:
+        return f"with 8-bit results, block_m of {tile.name} must be at most {_MOST_INT8_BLOCK_M}"
+    deepest = pipelined_tile(stack, stage.precision, tile.block_m, target, output)
     if replace(tile, stages=deepest.stages) != deepest or not LEAST_STAGES <= tile.stages <= deepest.stages:
         return f"{tile.name} must be {deepest.name}, or that with fewer stages, down to {LEAST_STAGES}"
     return None
@@ -63,7 +66,7 @@ def can_decode_early(stack: StackSpec, tile: Tile, top_k: int) -> bool:
     return is_one_round and held // tile.warps <= 3 * 16 * STEP and weights * stack.bits // 8 <= _LAUNCH_BYTES
 
 
-def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
+def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int, held: int = 0) -> int:
     """The register cap of a streamed GEMM. Without one, ptxas takes so many that occupancy falls."""
     fragments, blocks = tile.block_n // 16 * tile.split_k // tile.warps, cdiv(tile.block_m, 8)
     steps = tile.stages * tile.block_k // STEP
@@ -79,11 +82,8 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     step = fragments * (2 * bits + scales) + (4 if tile.block_m <= 2 else 16 * blocks)
     loaded = steps * step + (tile.stages * (terms + 3) if summed_slots else terms)
     decoding = 6 + steps + 8 * stack.must_scale_weights if stack.bits == 4 else 0
-    return most_registers(round_up(loaded + decoding + 6 * fragments * blocks + 28, 8), tile)
-
-
-def most_registers(needed: int, tile: Tile) -> int:
-    """All that is free at the same occupancy, and no more than one program's warps can have."""
+    needed = round_up(loaded + held + decoding + 6 * fragments * blocks + 28, 8)
+    # Take all that is free at the same occupancy, and no more than one program's warps can have.
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 
@@ -93,14 +93,20 @@ def tile_widths(tokens: int) -> tuple[int, ...]:
     return *narrower, tokens
 
 
-def pipelined_tile(stack: StackSpec, precision: str, block_m: int, target: Target, adds: bool) -> Tile:
-    """With as many stages as fit in shared memory. `adds` is for a down GEMM with atomic sums."""
+def output_of(plan: Plan) -> str:
+    """The `output_precision` of a pipelined down GEMM."""
+    return "sum" if plan.atomic else "int8" if plan.int8_results else "a16"
+
+
+def pipelined_tile(
+    stack: StackSpec, precision: str, block_m: int, target: Target, output: str = "a16"
+) -> Tile:
+    """With as many stages as fit in shared memory."""
     block_k = 64 if stack.bits == 16 else 128
     weights = 32 * block_k * stack.bits + 512 * scale_words(stack) + 4 * 256
-    activations = block_m * (block_k * (1 if precision == "a8" else 2) + 4 + 8 * adds)
-    return Tile(
-        256, block_m, block_k, 4, min((target.shared_bytes - 256) // (weights + activations + 16), 10)
-    )
+    activations = block_m * (block_k * (1 if precision == "a8" else 2) + 4 + 8 * (output == "sum"))
+    free = target.shared_bytes - 256 - 2 * 256 * block_m * (output == "int8")
+    return Tile(256, block_m, block_k, 4, min(free // (weights + activations + 16), 10))
 
 
 def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:

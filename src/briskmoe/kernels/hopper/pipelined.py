@@ -8,6 +8,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from briskmoe.kernels.common.slots import await_inputs
 from briskmoe.kernels.hopper import audit
 from briskmoe.kernels.hopper.consumer import consume
+from briskmoe.kernels.hopper.encoder import allocate_staging, encode
 from briskmoe.kernels.hopper.ring import allocate, produce, row_blocks
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
@@ -52,14 +53,27 @@ def _pipelined(
     G: gl.constexpr,
 ) -> None:
     CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 and G.precision == "a16" else 224
+    staging = allocate_staging(G) if G.output_precision == "int8" else ()
     ring = allocate(codes, source, G)
     await_inputs(G.dependent)
-    gl.warp_specialize(
-        [
-            (consume, (ring, stack, weights, order, out, gl.constexpr(0), G)),
-            (consume, (ring, stack, weights, order, out, gl.constexpr(1), G)),
-            (produce, (ring, codes, source, stack, weights, order, G)),
-        ],
-        [4, 4],
-        [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],
-    )
+    if G.output_precision == "int8":
+        gl.warp_specialize(
+            [
+                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
+                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
+                (produce, (ring, codes, source, stack, weights, order, G)),
+                (encode, (staging, order, out, G)),
+            ],
+            [4, 4, 4],
+            [200, 48, 64],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
+                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
+                (produce, (ring, codes, source, stack, weights, order, G)),
+            ],
+            [4, 4],
+            [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],
+        )

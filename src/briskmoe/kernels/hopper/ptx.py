@@ -37,6 +37,24 @@ def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: g
 
 
 @gluon.jit
+def store_words(address: gl.tensor, four: gl.tuple, mask: gl.tensor) -> None:
+    text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.v4.b32 [$1], {$3, $4, $5, $6}; }"
+    operands = [address, mask.to(gl.int32), four[0], four[1], four[2], four[3]]
+    gl.inline_asm_elementwise(text, "=r,l,r,r,r,r,r", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def prefetch_bytes(address: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None:
+    """Into the L2 cache. Both are multiples of 16."""
+    text: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    gl.inline_asm_elementwise(
+        text, "=r,l,r,r", [address, size, mask.to(gl.int32)], gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
 def prefetch_line(address: gl.tensor) -> None:
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, is_pure=False, pack=1)
 
@@ -105,6 +123,16 @@ def count_bits(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def nth_bit(word: gl.tensor, n: gl.tensor) -> gl.tensor:
+    """The position of the set bit that has `n` others below it."""
+    position = 0 * n
+    for power in gl.static_range(4, -1, -1):
+        below = count_bits(word & (1 << position + (1 << power)) - 1)
+        position += gl.where(below <= n, 1 << power, 0)
+    return position
+
+
+@gluon.jit
 def apply(TEXT: gl.constexpr, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """$0 as a function of the words $1, $2 and $3."""
     return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [a, b, c], gl.int32, is_pure=True, pack=1)
@@ -131,13 +159,6 @@ def upper_half(word: gl.tensor) -> gl.tensor:
 @gluon.jit
 def multiply_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return apply("mul.rn.bf16x2 $0, $1, $2;", a, b, b)
-
-
-@gluon.jit
-def bf16_pair(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [low, high], gl.int32, True, 1
-    )
 
 
 @gluon.jit

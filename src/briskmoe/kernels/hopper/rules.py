@@ -21,7 +21,7 @@ _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as m
 _LEAST_ATOMIC_TOKENS = 1024
 _LEAST_INT8_TOKENS = 512
 _MOST_NARROW_SLOTS = 0.35  # for an expert, on average; with more, too many would be read twice
-_MOST_STREAMED_SLOTS = 3  # likewise, for tiles of eight
+_MOST_STREAMED_SLOTS = 4  # likewise, for tiles of eight
 
 
 def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -47,19 +47,21 @@ def _streamed_plans(ups: list[Tile], downs: list[tuple[str, Tile]]) -> list[Plan
 def _sort_free_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
     up, down = layer.stacks
     ranks = call.ranks(up.experts)
-    slots = cdiv(call.slots, ranks)
-    by_token = streamed_rules.by_token(down, call.bucket, call.top_k, target)
+    by_token = streamed_rules.by_token(down, call.bucket, cdiv(call.top_k, ranks), target)
     if call.path == DIRECT:
-        ups, most = streamed_rules.narrow(up, 1, slots, target), 1 if call.bucket > 4 else None
+        ups, most = streamed_rules.narrow(up, 1, call.slots, ranks, target), 1 if call.bucket > 4 else None
         return _streamed_plans(ups[:most], [("direct", tile) for tile in by_token[:most]])
     is_sparse = call.slots_per_expert(layer.up.experts) <= _MOST_NARROW_SLOTS
-    narrow, wide = streamed_rules.narrow(up, 2, slots, target)[:2] * is_sparse, streamed_rules.wide(up)
-    ups = narrow + wide[:1] if narrow and (up.bits == 4 or call.bucket <= 4) else wide + narrow[:1]
+    narrow = streamed_rules.narrow(up, 2, call.slots, ranks, target)[:2] * is_sparse
+    wide = streamed_rules.wide(up, is_crowded=call.slots_per_expert(up.experts) > 1.5)
+    ups = (
+        narrow + wide[:1]
+        if narrow and ((up.bits == 4 and up.element != "int4") or call.bucket <= 2 * ranks)
+        else wide + narrow[:1]
+    )
     downs = [("small_batch", tile) for tile in streamed_rules.by_expert(down, is_sparse, ranks)]
     summed = [("small_batch_summed", tile) for tile in by_token]
-    # A summing GEMM also goes through the slots of other ranks.
-    sums_first = call.bucket <= 2 and ranks == 1
-    return _streamed_plans(ups, summed[:2] + downs if sums_first else downs + summed[:1] * is_sparse)
+    return _streamed_plans(ups, summed[:2] + downs if call.bucket <= 2 else downs + summed[:1] * is_sparse)
 
 
 def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -67,24 +69,28 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
     if layer.up.format.is_mx and layer.up.bits == 8:  # its FP8 GEMM is not quite exact, so offer the other
         pipelined += _pipelined_plans(layer, call._replace(precision="a16"), target)
     if call.atomic and call.top_k <= limits.MOST_ATOMIC_SLOTS:
-        adding = [plan for plan in (_with_atomic_sums(layer, each, target) for each in pipelined) if plan]
+        adding = _with_output(layer, pipelined, target, atomic=True)
         pipelined = adding + pipelined if call.bucket >= _LEAST_ATOMIC_TOKENS else pipelined + adding
     ranks = call.ranks(layer.up.experts)
-    if mean > 2 * _MOST_STREAMED_SLOTS or (call.bucket < 16 and ranks == 1):
+    if mean > 1.5 * _MOST_STREAMED_SLOTS or (call.bucket < 16 and ranks == 1):
         return pipelined
     downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False, ranks)]
-    streamed = _streamed_plans(streamed_rules.wide(layer.up), downs)
+    streamed = _streamed_plans(streamed_rules.wide(layer.up, is_crowded=True), downs)
     return streamed + pipelined if mean <= _MOST_STREAMED_SLOTS else pipelined + streamed
 
 
-def _with_atomic_sums(layer: LayerSpec, plan: Plan, target: Target) -> Plan | None:
-    tile = limits.pipelined_tile(layer.down, plan.down.precision, plan.down.tile.block_m, target, adds=True)
-    stages = plan.up, replace(plan.down, tile=tile)
-    return (
-        replace(plan, stages=stages, atomic=True, int8_results=False)
-        if tile.stages >= limits.LEAST_STAGES
-        else None
-    )
+def _with_output(layer: LayerSpec, plans: list[Plan], target: Target, *, atomic: bool) -> list[Plan]:
+    """Those of `plans` that have room for atomic sums, or else for 8-bit results."""
+    changed = []
+    for plan in plans:
+        plan = replace(plan, atomic=atomic, int8_results=not atomic)
+        output, (up, down) = limits.output_of(plan), plan.stages
+        down = replace(
+            down, tile=limits.pipelined_tile(layer.down, down.precision, down.tile.block_m, target, output)
+        )
+        if not limits.why_not_pipelined(layer.down, down, target, output):
+            changed.append(replace(plan, stages=(up, down)))
+    return changed
 
 
 def _dense_plans(stack: StackSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -108,7 +114,7 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
         plans += [_plan(schedule, ups[0], down) for down in downs[: 2 if block_m <= 32 else 1]]
     if call.path == BATCHED or layer.up.format.served_precision(call.precision) == "a16":
         return plans
-    halved = [replace(plan, int8_results=True) for plan in plans]
+    halved = _with_output(layer, plans, target, atomic=False)
     return halved + plans if call.bucket >= _LEAST_INT8_TOKENS else plans + halved
 
 
@@ -121,6 +127,4 @@ def _cost(slots: float, tokens: int) -> float:
 
 def _pipelined_stages(stack: StackSpec, call: CallSpec, block_m: int, target: Target) -> list[Stage]:
     precisions = ["a8", "a16"] if call.precision != "a16" and stack.folds_to_fp8 else ["a16"]
-    return [
-        Stage(each, limits.pipelined_tile(stack, each, block_m, target, adds=False)) for each in precisions
-    ]
+    return [Stage(each, limits.pipelined_tile(stack, each, block_m, target)) for each in precisions]

@@ -46,9 +46,8 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
     up = PipelinedGemm(up_gemm, target)
     if plan.atomic:
         sweep = limits.sweep_blocks(spec.down, call)
-        down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, output_precision="sum", sweep=sweep)
-    if plan.int8_results:
-        down_gemm = replace(down_gemm, output_precision="int8")
+        down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, sweep=sweep)
+    down_gemm = replace(down_gemm, output_precision=limits.output_of(plan))
     down = PipelinedGemm(replace(down_gemm, slab=width if slabs > 1 else 0), target)
     is_read_after_a_sum = plan.atomic or (slabs > 1 and plan.down.precision == "a16")
 

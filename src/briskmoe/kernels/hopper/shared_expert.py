@@ -6,7 +6,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from briskmoe.checks.sizes import cdiv, round_up
+from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.combine import combine_with_shared
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.family import BlockSchedule
@@ -18,6 +18,7 @@ from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import GROUPED, CallSpec, Gemm, LayerSpec, Plan, StackSpec, Target
 
 _ALIGNED = *ALIGNED, "shared_source", "shared_out", *(f"shared_{name}" for name in WEIGHTS)
+_CAP = 255
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,16 @@ def build(
     spec: LayerSpec, shared_spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> BlockSchedule:
     up_gemm, down_gemm = streamed_gemms(spec, call, plan, target)
-    up = _GemmPair(
-        up_gemm, replace(_like(up_gemm, shared_spec.up), activation=shared_spec.activation), target
-    )
+    shared_up = replace(_like(up_gemm, shared_spec.up), activation=shared_spec.activation)
+    if call.bucket > up_gemm.tile.block_m:  # all tokens choose this expert, so its tile is wide
+        tile = shared_up.tile
+        shared_up = replace(
+            shared_up,
+            tile=replace(tile, block_m=2)
+            if call.bucket == 2
+            else replace(tile, block_m=8, stages=min(tile.stages, 2)),
+        )
+    up = _GemmPair(up_gemm, shared_up, target)
     is_summing = plan.schedule in limits.SUMMING
     down = None if is_summing else _GemmPair(down_gemm, _like(down_gemm, shared_spec.down), target)
     sums = [
@@ -89,10 +97,9 @@ def _summing_kernel(routed: Gemm, stack: StackSpec, is_gated: bool, target: Targ
     shared, tile = _like(routed, stack), routed.tile
     shared = replace(shared, tile=replace(shared.tile, stages=min(shared.tile.stages, 2)), weighted=is_gated)
     # The shared expert's first round is held through all the others.
-    held = shared.tile.stages * (tile.block_n // 16 * tile.split_k // tile.warps) * (2 * stack.bits + 8)
-    registers = limits.most_registers(
-        limits.registers_needed(routed.stack, tile, routed.top_k) + round_up(held, 8), tile
-    )
+    held = shared.tile.stages * (tile.block_n // 16 * tile.split_k // tile.warps) * (2 * stack.bits + 4)
+    registers = limits.registers_needed(routed.stack, tile, routed.top_k, held)
+    registers = min(registers, _CAP)
     return Kernel(_by_token, _Pair(routed, shared), target, tile.warps, 1, registers, _ALIGNED)
 
 
@@ -102,7 +109,7 @@ class _GemmPair:
         self.kernel = Kernel(
             _by_expert, _Pair(routed, shared), target, routed.tile.warps, 1, registers, _ALIGNED
         )
-        self.block_m = routed.tile.block_m
+        self.block_m = shared.tile.block_m
         self.blocks, self.shared_blocks = (
             cdiv(each.stack.rows, each.tile.block_n) for each in (routed, shared)
         )
@@ -170,10 +177,10 @@ def _by_token(
     SHARED: gl.constexpr = P.shared
     ROUND: gl.constexpr = SHARED.tile.stages * SHARED.tile.split_k
     place = summing.start_token(ROUTED)
-    early = summing.load_round(shared_stack, None, gate, 0, place, SHARED)
+    early = summing.load_round(shared_stack, None, gate, (), 0, place, SHARED)
     sums = summing.add_routed(source, stack, routing, place, ROUTED)
     sums = summing.add_round(shared_source, shared_stack, early, sums, place, SHARED)
     for first in range(ROUND, summing.item_count(SHARED), ROUND):
-        loaded = summing.load_round(shared_stack, None, gate, first, place, SHARED)
+        loaded = summing.load_round(shared_stack, None, gate, (), first, place, SHARED)
         sums = summing.add_round(shared_source, shared_stack, loaded, sums, place, SHARED)
     summing.store_token(sums, out, place, ROUTED)

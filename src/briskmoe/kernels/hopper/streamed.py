@@ -50,20 +50,6 @@ class StreamedGemm:
 
 
 @gluon.jit
-def _scalar(value: gl.tensor) -> gl.tensor:
-    return gl.max(gl.max(gl.max(value, 2), 1), 0)
-
-
-@gluon.jit
-def _nth_bit(word: gl.tensor, n: gl.tensor) -> gl.tensor:
-    position = 0 * n
-    for power in gl.static_range(4, -1, -1):
-        below = ptx.count_bits(word & (1 << position + (1 << power)) - 1)
-        position += gl.where(below <= n, 1 << power, 0)
-    return position
-
-
-@gluon.jit
 def _group_of(
     routing: Routing, order: Order, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
@@ -82,7 +68,9 @@ def _group_of(
         if routing.expert_map is not None and CAPACITY == 32:
             # The slots of this rank come first, so that the first programs to start have work.
             local = ptx.ballot(local_expert(routing, lane, G.top_k, G.stack.experts) >= 0)
-            group = _scalar(gl.where(group < ptx.count_bits(local), _nth_bit(local, group + 0 * lane), 32))
+            group = warp.scalar(
+                gl.where(group < ptx.count_bits(local), ptx.nth_bit(local, group + 0 * lane), 32)
+            )
         expert = local_expert(routing, group, G.top_k, G.stack.experts)
         slot = gl.where(lane == 0, group, -1)
         if G.tile.block_m > 1:
@@ -101,10 +89,12 @@ def _group_of(
                     gl.where(is_here, 32 * index + wanted, found_at),
                 )
                 wanted -= ptx.count_bits(later)
-            expert = gl.where(_scalar(gl.sum(earlier, 2, keep_dims=True)) % G.tile.block_m == 0, expert, -1)
+            expert = gl.where(
+                warp.scalar(gl.sum(earlier, 2, keep_dims=True)) % G.tile.block_m == 0, expert, -1
+            )
             slot = gl.where(
                 (found_at >= 0) & (lane < G.tile.block_m),
-                (found_at & -32) + _nth_bit(found, found_at & 31),
+                (found_at & -32) + ptx.nth_bit(found, found_at & 31),
                 -1,
             )
     return expert, slot
@@ -140,9 +130,8 @@ def multiply_group(
     BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
     frags, part, lane = warp.place(row_block, G)
     if G.role == "dense":  # any kernel may come before, so the weights too are only read after the wait
-        for stage in gl.static_range(STAGES):
-            for index in gl.static_range(len(frags)):
-                warp.prefetch_rows(stack, frags[index], stage * G.tile.split_k + part, lane, G)
+        for index in gl.static_range(len(frags)):
+            warp.prefetch_rows(stack, frags[index], part, lane, G)
         await_inputs(G.dependent)
     elif G.role == "up" and not G.is_shared:
         if order is None and row_block == 0:

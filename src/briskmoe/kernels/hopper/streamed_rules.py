@@ -9,20 +9,25 @@ from briskmoe.kernels.hopper.layout import STEP, steps_of
 from briskmoe.specs import StackSpec, Target, Tile
 
 
-def narrow(stack: StackSpec, tokens: int, slots: int, target: Target) -> list[Tile]:
+def narrow(stack: StackSpec, tokens: int, slots: int, ranks: int, target: Target) -> list[Tile]:
     """For an up GEMM of one or two tokens. The fewer fragments there are, the more warps share each."""
-    fragments = slots * stack.rows / 16 / target.sm_count
+    fragments = cdiv(slots, ranks) * stack.rows / 16 / target.sm_count
     usual = 6 if stack.bits == 4 and stack.element != "int4" else 4
     shapes = [(1, 4, usual), (1, 8, usual), (1, 8, 8), (1, 8, 2), (1, 4, 10 - usual), (2, 4, 6), (1, 16, 4)]
-    leader = shapes[
-        2 if fragments < 1.5 or (fragments < 4 and stack.bits == 16) else 1 if fragments < 4 else 0
-    ]
+    if (
+        ranks > 1 or fragments >= {4: 9, 8: 6.5, 16: 12}[stack.bits]
+    ):  # a rank often has several times its share
+        leader = shapes[0]
+    else:
+        leader = shapes[2 if fragments < 1.5 or stack.bits == 16 else 1]
     return [_tile(stack, tokens, count, split, split, size) for count, split, size in [leader, *shapes]]
 
 
-def wide(stack: StackSpec) -> list[Tile]:
-    """For an up GEMM of eight tokens, whose activations outweigh one fragment of 4-bit weights."""
+def wide(stack: StackSpec, is_crowded: bool = False) -> list[Tile]:
+    """For an up GEMM of eight tokens, whose activations can outweigh one fragment of the weights."""
     shapes = [(4, 4, 4), (2, 2, 4), (2, 4, 4)] if stack.bits == 4 else [(1, 4, 4), (2, 4, 4)]
+    if is_crowded and stack.bits == 8:
+        shapes.reverse()
     return [_tile(stack, 8, fragments, 4, split, size) for fragments, split, size in shapes]
 
 
@@ -30,17 +35,17 @@ def by_expert(stack: StackSpec, is_sparse: bool, ranks: int) -> list[Tile]:
     """For a down GEMM of one expert. With many columns undivided, the last programs would run alone."""
     whole = [_tile(stack, 8, 2, 4, 1, 2)]
     if stack.bits == 4:
-        whole += [_tile(stack, 8, 4, 4, 1, 4), *[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse]
+        whole = [*[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse, _tile(stack, 8, 4, 4, 1, 4), *whole]
     divided = wide(stack)[:2] if steps_of(stack) >= 8 else []
     if ranks > 1:  # most programs find no work, so fewer and larger ones start sooner
         divided.sort(key=lambda tile: -tile.block_n)
-    return divided + whole if steps_of(stack) >= 16 else whole + divided
+    return divided + whole if steps_of(stack) >= 16 or ranks > 1 else whole + divided
 
 
 def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[Tile]:
     """For a down GEMM that sums a token's experts. One token's weights should all be loaded at once."""
     shapes = [(1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4), (1, 16, 2), (1, 2, 10)]
-    if tokens == 1 and stack.rows / 16 < 2 * target.sm_count:
+    if stack.bits == 16 or (tokens == 1 and stack.rows / 16 < 2 * target.sm_count):
         shapes.insert(0, shapes[1])
     elif tokens == 1 and stack.bits == 8:
         shapes.insert(0, shapes[2])

@@ -3,10 +3,10 @@
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_wait
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.slots import local_expert
+from briskmoe.kernels.common.slots import local_expert, release_early
 from briskmoe.kernels.hopper import ptx, warp
 from briskmoe.kernels.hopper.limits import can_decode_early, registers_needed
 from briskmoe.kernels.hopper.streamed import ALIGNED
@@ -50,9 +50,7 @@ def _by_token(
 @gluon.jit
 def start_token(G: gl.constexpr) -> gl.tuple:
     """The warp's `place` among the outputs of token `program_id(0)`."""
-    # Before the wait, unlike `await_inputs`. That is safe in a call's last kernel: no call's first kernel
-    # reads anything before its own wait, which covers this kernel and so the up GEMM too.
-    gdc_launch_dependents()
+    release_early(G.dependent)
     return warp.place(gl.program_id(1), G)
 
 
@@ -60,11 +58,18 @@ def start_token(G: gl.constexpr) -> gl.tuple:
 def add_routed(
     source: gl.tensor, stack: PackedStack, routing: Routing, place: gl.tuple, G: gl.constexpr
 ) -> gl.tuple:
-    sums = warp.zeros(2 * len(place[0]), G)
-    for first in range(0, item_count(G), G.tile.stages * G.tile.split_k):
-        sums = add_round(
-            source, stack, load_round(stack, routing, routing.weights, first, place, G), sums, place, G
+    sums, lane, local, count = warp.zeros(2 * len(place[0]), G), place[2], (), item_count(G)
+    if routing.expert_map is not None and G.top_k <= 32:  # only this rank's slots are items
+        experts = local_expert(
+            routing, gl.program_id(0) * G.top_k + gl.minimum(lane, G.top_k - 1), G.top_k, G.stack.experts
         )
+        is_local = ptx.ballot((experts >= 0) & (lane < G.top_k))
+        # A token without any still takes a round, to wait.
+        count = warp.scalar(gl.maximum(ptx.count_bits(is_local), 1)) * (item_count(G) // G.top_k)
+        local = (gl.where(is_local == 0, 0, ptx.nth_bit(is_local, lane)), count)
+    for first in range(0, count, G.tile.stages * G.tile.split_k):
+        loaded = load_round(stack, routing, routing.weights, local, first, place, G)
+        sums = add_round(source, stack, loaded, sums, place, G)
     return sums
 
 
@@ -73,20 +78,27 @@ def load_round(
     stack: PackedStack,
     routing: Routing,
     slot_weights: gl.tensor,
+    local: gl.tuple,
     first: gl.tensor,
     place: gl.tuple,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """All that does not come from the up GEMM."""
+    """All that does not come from the up GEMM. `local` may hold the n-th choice in lane n, and the items' number."""
     STAGES: gl.constexpr = G.tile.stages
     RUN: gl.constexpr = G.tile.block_k // 128
     RUNS: gl.constexpr = warp.step_count(G) // RUN
     frags, part, lane = place
-    items = warp.round_of(first, part, item_count(G), G)
-    slots = [
-        gl.program_id(0) * G.top_k + ((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32)
-        for item in items
-    ]
+    if len(local):
+        items = ()
+        for stage in gl.static_range(STAGES):
+            item = first + stage * G.tile.split_k + part
+            items += ((gl.minimum(item, local[1] - 1), 0, item < local[1]),)
+    else:
+        items = warp.round_of(first, part, item_count(G), G)
+    choices = [((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32) for item in items]
+    if len(local):
+        choices = [ptx.from_lane(local[0], choice) for choice in choices]
+    slots = [gl.program_id(0) * G.top_k + choice for choice in choices]
     starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
     experts = [
         0 * slot if G.is_shared else local_expert(routing, slot, G.top_k, G.stack.experts) for slot in slots

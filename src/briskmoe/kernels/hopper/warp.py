@@ -72,6 +72,12 @@ def place(block: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def scalar(value: gl.tensor) -> gl.tensor:
+    """Of a value that all lanes share."""
+    return gl.max(gl.max(gl.max(value, 2), 1), 0)
+
+
+@gluon.jit
 def zeros(COUNT: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     SPLIT: gl.constexpr = G.tile.split_k
     zero = gl.zeros([G.tile.warps // SPLIT, SPLIT, 32], gl.float32, thread_layout(G))
@@ -196,12 +202,30 @@ def _load_rows(
 
 @gluon.jit
 def prefetch_rows(
-    stack: PackedStack, frag: gl.tensor, step: gl.tensor, lane: gl.tensor, G: gl.constexpr
+    stack: PackedStack, frag: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
 ) -> None:
-    """Brings into L2 what `_load_rows` will load."""
+    """Brings a fragment of a row-major matrix into L2."""
     row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
-    column = gl.minimum(step * 128 + lane // 2 % 2 * 64, G.stack.columns - 1)
-    ptx.prefetch_line(stack.codes + row * G.stack.columns + column)
+    if G.sweep < 2:
+        SIZE: gl.constexpr = (
+            min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k) if G.sweep else G.stack.columns
+        )
+        ptx.prefetch_bytes(
+            stack.codes + row * G.stack.columns, SIZE, (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
+        )
+    else:
+        for stage in gl.static_range(
+            G.tile.stages if G.sweep == 2 else (step_count(G) + G.tile.split_k - 1) // G.tile.split_k
+        ):
+            for half in gl.static_range(2):
+                ptx.prefetch_line(
+                    stack.codes
+                    + row * G.stack.columns
+                    + gl.minimum(
+                        (stage * G.tile.split_k + part) * 128 + half * 64 + lane // 2 % 2 * 32,
+                        G.stack.columns - 1,
+                    )
+                )
 
 
 @gluon.jit
@@ -279,7 +303,7 @@ def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, G: g
         updated = ()
         for block in gl.static_range(len(activations)):
             x = activations[block][4 * group : 4 * group + 4]
-            updated += _multiply_group(upper, lower, x, products[4 * block : 4 * block + 4])
+            updated += multiply_32_columns(upper, lower, x, products[4 * block : 4 * block + 4])
         products = updated
     if _scales_sums(G):
         added = ()
@@ -293,7 +317,7 @@ def multiply_step(weights: gl.tuple, activations: gl.tuple, sums: gl.tuple, G: g
 
 
 @gluon.jit
-def _multiply_group(upper: gl.tuple, lower: gl.tuple, x: gl.tuple, sums: gl.tuple) -> gl.tuple:
+def multiply_32_columns(upper: gl.tuple, lower: gl.tuple, x: gl.tuple, sums: gl.tuple) -> gl.tuple:
     sums = ptx.mma((upper[0], lower[0], upper[1], lower[1]), x[:2], sums)
     return ptx.mma((upper[2], lower[2], upper[3], lower[3]), x[2:], sums)
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Mapping
 
+import torch
+
 from briskmoe.kernels.common import chunking
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.portable import layout as layout
@@ -58,4 +60,8 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
 def build_with_shared(
     layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> None:
+    return None
+
+
+def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> None:
     return None
