@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(MAIN.name != "hopper", reason=
 
 COUNTS = torch.tensor([1, 8, 9, 17, 33, 49, 64, 65, 81, 97, 128, 129, 160])
 HIDDEN = 608
+FEW_SMS = dataclasses.replace(MAIN, target=dataclasses.replace(MAIN.target, sm_count=3))  # many tiles each
 
 
 def prepared(storage="fp8_channel", block_m=128, down="a8", **options):
@@ -34,15 +35,15 @@ def plan_of(rig, name):
 @pytest.mark.parametrize(
     ("storage", "block_m", "down", "options"),
     [
-        pytest.param("fp8_channel", 128, "a8", {}, marks=pytest.mark.sanitizer),
+        ("fp8_channel", 128, "a8", {}),
         ("fp8_block", 96, "a8", dict(weight_on_input=True)),
         ("mxfp4", 32, "a8", dict(biases=True)),
-        ("int4_group", 16, "a16", {}),
+        pytest.param("int4_group", 16, "a16", {}, marks=pytest.mark.sanitizer),
     ],
 )
 def test_the_rounding_adds_one_percent(storage, block_m, down, options):
     model, inputs, name = prepared(storage, block_m, down, **options)
-    rig = Rig(MAIN, model)
+    rig = Rig(FEW_SMS, model)
     plan = plan_of(rig, name)
     out = rig.check(inputs, plan)
     assert same_bits(out, rig.run(inputs, plan))
@@ -55,7 +56,7 @@ def test_the_rounding_adds_one_percent(storage, block_m, down, options):
 def test_channels_beside_huge_ones_stay_usable(factor, experts):
     model, inputs, name = prepared()
     model.down.scale[experts, [0, 37, 38, 300, HIDDEN - 1]] *= factor
-    rig = Rig(MAIN, model)
+    rig = Rig(FEW_SMS, model)
     plan = plan_of(rig, name)
     out, exact = rig.run(inputs, plan), oracle.moe(model, inputs).values
     in_16_bits = rig.run(inputs, dataclasses.replace(plan, int8_results=False)).float()
@@ -72,7 +73,7 @@ def test_extreme_results_stay_in_their_own_columns(value):
     model, inputs, name = prepared("mxfp4", 32, biases=True)
     model.down.codes[:, 64:96], model.down_bias[:, 64:96] = 0, 0
     model.down_bias[:, 70] = value
-    rig = Rig(MAIN, model)
+    rig = Rig(FEW_SMS, model)
     out = rig.run(inputs, plan_of(rig, name)).float().cpu()
     want = torch.zeros(len(out), 32)
     want[:, 6] = value * (inputs.weights * (inputs.ids >= 0)).sum(1)

@@ -11,14 +11,17 @@ from dataclasses import replace
 import torch
 
 from briskmoe.activation import Activation
+from briskmoe.calls.block import fused_launches
 from briskmoe.formats.registry import FORMATS
 from briskmoe.kernels.common.router_gemm import router_logits
+from briskmoe.kernels.families import FAMILIES
 from briskmoe.kernels.runtime.binaries import resources_of
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.specs import ARCHITECTURES, BATCHED, BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
 from briskmoe.tools.calls import LayerCall, router_launches
+from briskmoe.tools.synthetic import meta_layer
 from briskmoe.tools.workers import describe
 from support.tuning_helpers import problem
 
@@ -46,6 +49,16 @@ def router_gemms(target):
         for tokens in (1, PREFILL):
             router_logits(weight.new_empty(tokens, 7168, dtype=torch.bfloat16), weight, gate, False, target)
     return recorded
+
+
+def block(target):
+    """Under an expert map, with a gated shared expert of another format."""
+    routed, shared = replace(LAYER, experts=32, expert_ranks=8), Shape("mxfp4", 6144, 1024, 1, 1)
+    layers, call = [meta_layer(each, target.arch) for each in (routed, shared)], routed.call(1)
+    x, weight = (torch.empty(rows, 6144, dtype=torch.bfloat16, device="meta") for rows in (1, 256))
+    with recording() as recorded:
+        FAMILIES["hopper"].router_gemm(x, weight, target)(x, weight, weight[0], target)
+    return recorded + fused_launches(*layers, call, candidates(layers[0].spec, call, target)[0], target)[2:]
 
 
 def cases(target, paths):
@@ -79,6 +92,7 @@ def cases(target, paths):
         yield "batched", launches(LAYER, BATCHED, 8, target, fp8, skipped="down")
         zero_points = replace(LAYER, format="int4_group", element="", scale_dtype="", zero_points=True)
         yield "zero points", launches(zero_points, DIRECT, 1, target, skipped="up")
+        yield "block", block(target)
         yield "slabs", launches(LAYER, GROUPED, BUCKETS[-1], target, skipped="up")
     if target.is_amd:
         yield "a4w4", launches(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, PREFILL, target)

@@ -1,5 +1,6 @@
 """Ranked plans for Hopper's own kernels."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -115,7 +116,12 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     if call.path == BATCHED or layer.up.format.served_precision(call.precision) == "a16":
         return plans
     halved = _with_output(layer, plans, target, atomic=False)
-    return halved + plans if call.bucket >= _LEAST_INT8_TOKENS else plans + halved
+    return _in_turns(halved, plans) if call.bucket >= _LEAST_INT8_TOKENS else plans + halved
+
+
+def _in_turns(first: list[Plan], second: list[Plan]) -> list[Plan]:
+    """So that a short search tries both kinds."""
+    return [plan for pair in itertools.zip_longest(first, second) for plan in pair if plan]
 
 
 def _cost(slots: float, tokens: int) -> float:
