@@ -62,7 +62,7 @@ def test_channels_beside_huge_ones_stay_usable(factor, experts):
     in_16_bits = rig.run(inputs, dataclasses.replace(plan, int8_results=False)).float()
     added = (out - in_16_bits).norm(dim=0) / in_16_bits.norm(dim=0)
     assert added.max() < 0.1
-    if factor >= 1e3:  # their groups keep 16 bits
+    if factor >= 1e3 and experts == slice(None):  # their groups keep 16 bits
         assert added[32:64].max() < 0.02
     assert oracle.relative_error(out, exact) < oracle.WHOLE_ERROR["a8"]
     assert same_bits(out[100:101], rig.run(inputs.rows(slice(100, 101)), plan))

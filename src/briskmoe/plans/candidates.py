@@ -41,11 +41,8 @@ def _paths(layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
     by_expert = (SMALL_BATCH, GROUPED) if call.bucket <= 32 else (GROUPED, SMALL_BATCH)
     if layer.is_dense:
         return by_expert
-    if call.ranks(layer.up.experts) > 1:  # without a sort, every slot of another rank starts programs too
-        return (
-            (*by_expert, DIRECT)
-            if call.slots <= _MOST_UNSORTED_REMOTE_SLOTS
-            else (GROUPED, SMALL_BATCH, DIRECT)
-        )
-    shares_few_experts = call.bucket == 1 or (call.bucket <= 4 and 8 * call.slots <= layer.up.experts)
+    ranks = call.ranks(layer.up.experts)
+    if ranks > 1 and call.slots > _MOST_UNSORTED_REMOTE_SLOTS:  # other ranks' slots start programs too
+        return GROUPED, SMALL_BATCH, DIRECT
+    shares_few_experts = call.bucket == 1 or (call.bucket <= 4 and 8 * call.slots <= ranks * layer.up.experts)
     return (DIRECT, *by_expert) if shares_few_experts else (*by_expert, DIRECT)

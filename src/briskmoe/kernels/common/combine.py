@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from briskmoe.checks.sizes import cdiv
+from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.common.int8_sum import sum_int8
 from briskmoe.kernels.common.slots import await_inputs, local_expert, release_early
 from briskmoe.kernels.operands import Order, Routing
@@ -15,7 +15,6 @@ from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import LayerSpec, Target
 
 _WIDTH = 1024
-_INT8_SHAPE = 1024, 2
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class _Sum:
     weighted: bool
     dependent: bool
     is_int8: bool
-    width: int
+    width: int = _WIDTH
 
 
 def combine(
@@ -42,7 +41,8 @@ def combine(
 ) -> None:
     """Fill as many columns of `out` as `results` has. With `order`, the results are in sorted order.
 
-    `scales` has a factor for each row of `results`, which the down GEMM did not apply.
+    `scales` has a factor for each row of `results`, which the down GEMM did not apply. INT8 results
+    have none, and need `order`.
     """
     tokens, columns = out.shape[0], results.shape[1]
     kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, is_int8, target)
@@ -69,11 +69,12 @@ def _kernel(
     function: triton.JITFunction, layer: LayerSpec, columns: int, top_k: int, is_int8: bool, target: Target
 ) -> tuple[Kernel, int]:
     """With the number of programs for each token."""
-    width, warps = _INT8_SHAPE if is_int8 else (_WIDTH, 4)
     sizes = columns, layer.down.rows, layer.up.experts, top_k
-    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8, width)
+    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8)
     aligned = "results", "position_of", "shared", "out"
-    return Kernel(function, constant, target, warps, aligned=aligned), cdiv(columns, width)
+    # A thread loads 16 bytes of each row. Without a cap, INT8 takes registers that more warps could have.
+    warps, registers = (2, min(round_up(28 + 5 * top_k, 8), 255)) if is_int8 else (4, 0)
+    return Kernel(function, constant, target, warps, 1, registers, aligned), cdiv(columns, _WIDTH)
 
 
 @triton.jit
@@ -100,7 +101,7 @@ def _slots_of(
             row = tl.where(local_expert(routing, slot, TOP_K, S.experts) >= 0, slot, -1)
         else:
             row = tl.load(position_of + slot)
-        factor = tl.where(row >= 0, tl.load(routing.weights + slot), 0.0) if S.weighted else 1.0
+        factor = tl.where(row >= 0, tl.load(routing.weights + slot) if S.weighted else 1.0, 0.0)
         rows += (row,)
         factors += (factor if scales is None else factor * tl.load(scales + row, row >= 0, 0.0),)
     return rows, factors
@@ -141,7 +142,10 @@ def _combine(
     rows, factors = _slots_of(token, routing, position_of, scales, S)
     await_inputs(S.dependent)
     if S.is_int8:
-        total = sum_int8(results, rows, factors, first_column, S)
+        first = token * S.top_k
+        total = sum_int8(
+            results, position_of + first, routing.weights + first, (rows, factors), first_column, S
+        )
     else:
         total = _sum(results, rows, factors, first_column, S)
     _store(out, total, S)

@@ -27,44 +27,59 @@ def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _words_of(results: tl.tensor, row: tl.tensor, first_column: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Addresses and their mask, as [group, word]. A negative row has none."""
+    word = first_column // 4 + 8 * tl.arange(0, S.width // 32)[:, None] + tl.arange(0, 8)[None, :]
+    address = results.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (S.columns // 2) + word
+    return address, (row >= 0) & (word < S.columns // 4)
+
+
+@triton.jit
+def _add_wide(sums: tl.tuple, words: tl.tuple, weight: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    even = tl.load(words[0], words[1], 1)
+    is_wide = tl.sum(even & 1, 1, keep_dims=True) == 0
+    pairs, added = (even, tl.load(words[0] + S.columns // 4, is_wide, 0)), ()
+    for column in tl.static_range(4):
+        value = (pairs[column // 2] >> column % 2 * 16 << 16).to(tl.float32, bitcast=True)
+        added += (tl.where(is_wide, sums[column] + value * weight, sums[column]),)
+    return added
+
+
+@triton.jit
 def sum_int8(
-    results: tl.tensor, rows: tl.tuple, weights: tl.tuple, first_column: tl.tensor, S: tl.constexpr
+    results: tl.tensor,
+    positions: tl.tensor,
+    weights: tl.tensor,
+    held: tl.tuple,
+    first_column: tl.tensor,
+    S: tl.constexpr,
 ) -> tl.tensor:
-    """`S.width` columns of the weighted sum of `rows`, of which negative ones are left out."""
-    bit = tl.arange(0, 8)[None, :]
-    word = first_column // 4 + 8 * tl.arange(0, S.width // 32)[:, None] + bit
-    words = results.to(tl.pointer_type(tl.int32)) + word
-    addresses, masks, loaded = (), (), ()
+    """`S.width` columns of a token's sum. `held` has the values of its `positions` and `weights`."""
+    rows, factors = held
+    loaded = ()
     for choice in tl.static_range(len(rows)):
-        addresses += (words + rows[choice].to(tl.int64) * (S.columns // 2),)
-        masks += ((rows[choice] >= 0) & (word < S.columns // 4),)
-        loaded += (tl.load(addresses[choice], masks[choice], 1),)
-    zeros = tl.zeros(word.shape, tl.float32)
+        address, mask = _words_of(results, rows[choice], first_column, S)
+        loaded += (tl.load(address, mask, 1),)  # with an exponent that is not 0
+    tl.debug_barrier()  # or the assembler puts off some loads, to save registers
+    zeros = tl.zeros([S.width // 32, 8], tl.float32)
     sums = zeros, zeros, zeros, zeros  # for each byte of a word
     wide = tl.zeros([S.width // 32, 1], tl.int32)  # a bit for each choice, which distant choices share
     for choice in tl.static_range(len(rows)):
-        exponent = tl.sum((loaded[choice] & 1) << bit, 1, keep_dims=True)
+        exponent = tl.sum((loaded[choice] & 1) << tl.arange(0, 8)[None, :], 1, keep_dims=True)
         wide |= tl.where(exponent == 0, 1 << choice % 31, 0)
-        step = (tl.maximum(exponent - FRACTION_BITS, 0) << 23).to(tl.float32, bitcast=True)
-        step = tl.where(rows[choice] >= 0, step * weights[choice], 0.0)
+        step = (tl.maximum(exponent - FRACTION_BITS, 0) << 23).to(tl.float32, bitcast=True) * factors[choice]
         added = ()
         for byte in tl.static_range(4):
-            # A first code is taken midway between the two that its lost bit told apart.
-            code = _plus_2_to_the_15(loaded[choice] if byte else loaded[choice] & ~1, byte) - (
-                2.0**15 + (128 if byte else 127.5)
-            )
-            added += (sums[byte] + code * step,)
+            # A word's first code is taken midway between the two that its lost bit told apart.
+            code = _plus_2_to_the_15(loaded[choice] if byte else loaded[choice] & ~1, byte)
+            added += (sums[byte] + (code - (2.0**15 + (128 if byte else 127.5))) * step,)
         sums = added
-    wide = tl.reduce(wide, None, _either)
-    for choice in tl.static_range(len(rows)):
-        if wide >> choice % 31 & 1:
-            # Loaded again, or every program would keep registers for this.
-            low = tl.load(addresses[choice], masks[choice], 1, cache_modifier=".cg")
-            is_wide = tl.sum(low & 1, 1, keep_dims=True) == 0
-            high = tl.load(addresses[choice] + S.columns // 4, is_wide, 0)
-            low, with_wide = tl.where(is_wide, low, 0), ()
-            for byte in tl.static_range(4):
-                value = ((low, high)[byte // 2] >> byte % 2 * 16 << 16).to(tl.float32, bitcast=True)
-                with_wide += (sums[byte] + value * weights[choice],)
-            sums = with_wide
+    wide_choices = tl.reduce(wide, None, _either)
+    if wide_choices != 0:
+        for slot in range(S.top_k):
+            if wide_choices >> slot % 31 & 1:
+                weight = tl.load(weights + slot) if S.weighted else 1.0
+                sums = _add_wide(
+                    sums, _words_of(results, tl.load(positions + slot), first_column, S), weight, S
+                )
     return tl.reshape(tl.join(tl.join(sums[0], sums[2]), tl.join(sums[1], sums[3])), [S.width])

@@ -11,7 +11,6 @@ from briskmoe.kernels.common.slots import await_inputs, prefetch
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import RoutingRule, Target
 
-_REHEARSES = False
 _LOWEST = tl.constexpr(-3.4028234e38)
 _BARRED = tl.constexpr(-0x7F800000)  # the key of what may not be chosen, below that of `_LOWEST`
 
@@ -22,7 +21,6 @@ class _Router:
     experts: int
     parts: int
     dependent: bool
-    rehearses: bool
     padded_groups: int
     padded_group_size: int
     padded_slots: int
@@ -52,9 +50,7 @@ def _kernel(rule: RoutingRule, experts: int, parts: int, target: Target) -> Kern
     sizes = map(
         triton.next_power_of_2, (rule.groups, experts // rule.groups, rule.top_k + rule.shared_experts)
     )
-    router = _Router(
-        rule, experts, parts, target.dependent_launch, _REHEARSES and target.dependent_launch, *sizes
-    )
+    router = _Router(rule, experts, parts, target.dependent_launch, *sizes)
     return Kernel(_route, router, target, warps=1 if experts <= 512 else 4)
 
 
@@ -121,15 +117,6 @@ def _route(
     gate: tl.tensor,
     R: tl.constexpr,
 ) -> None:
-    if R.rehearses:
-        for is_real in tl.range(0, tl.num_programs(1) + 1, loop_unroll_factor=1, disable_licm=True):
-            _route_once(logits, correction, logit_bias, weights, ids, gate, is_real > 0, R)
-    else:
-        _route_once(logits, correction, logit_bias, weights, ids, gate, tl.full([], 1, tl.int1), R)
-
-
-@triton.jit
-def _route_once(logits, correction, logit_bias, weights, ids, gate, is_real, R: tl.constexpr) -> None:
     RULE: tl.constexpr = R.rule
     GROUP_SIZE: tl.constexpr = R.experts // RULE.groups
     token = tl.program_id(0).to(tl.int64)
@@ -142,15 +129,13 @@ def _route_once(logits, correction, logit_bias, weights, ids, gate, is_real, R: 
         prefetch(correction + tl.minimum(expert, R.experts - 1))
     if R.dependent and logit_bias is not None:
         prefetch(logit_bias + tl.minimum(expert, R.experts - 1))
-    if is_real:
-        await_inputs(R.dependent)
-    exists &= is_real
+    await_inputs(R.dependent)
     logit = _sum_of_parts(logits + expert, exists, PITCH, R)
     if logit_bias is not None:
         logit += tl.load(logit_bias + expert, exists, 0.0).to(tl.float32)
     logit = tl.where(exists, logit, -float("inf"))
     if gate is not None:
-        tl.store(gate + token, tl.sigmoid(_sum_of_parts(logits + R.experts, is_real, PITCH, R)), is_real)
+        tl.store(gate + token, tl.sigmoid(_sum_of_parts(logits + R.experts, True, PITCH, R)))
     if RULE.scoring == "softmax":
         score = tl.exp(logit - tl.max(logit))
         score /= tl.sum(score)
@@ -178,5 +163,5 @@ def _route_once(logits, correction, logit_bias, weights, ids, gate, is_real, R: 
         weight /= tl.where(total == 0, 1.0, total)
     SLOTS: tl.constexpr = RULE.top_k + RULE.shared_experts
     weight = tl.where(is_routed, weight * RULE.scale, RULE.shared_weight)
-    tl.store(weights + token * SLOTS + slot, weight, (slot < SLOTS) & is_real)
-    tl.store(ids + token * SLOTS + slot, chosen, (slot < SLOTS) & is_real)
+    tl.store(weights + token * SLOTS + slot, weight, slot < SLOTS)
+    tl.store(ids + token * SLOTS + slot, chosen, slot < SLOTS)

@@ -134,6 +134,17 @@ def _as_int8(first: gl.tensor, second: gl.tensor, inverse_step: gl.tensor) -> gl
 
 
 @gluon.jit
+def _store_wide(first: gl.tensor, second: gl.tensor, mask: gl.tensor, pairs: gl.tuple) -> None:
+    """Behind a branch, since few warps have such a group."""
+    text: gl.constexpr = """{ .reg .pred p, any; .reg .b32 a, b, c, d; setp.ne.b32 p, $3, 0;
+        vote.sync.any.pred any, p, -1; @!any bra.uni done;
+        and.b32 a, $4, -2; and.b32 b, $6, -2; and.b32 c, $8, -2; and.b32 d, $10, -2;
+        @p st.global.v4.b32 [$1], {a, b, c, d}; @p st.global.v4.b32 [$2], {$5, $7, $9, $11}; done: }"""
+    operands = (first, second, mask.to(gl.int32)) + pairs
+    gl.inline_asm_elementwise(text, "=r,l,l,r,r,r,r,r,r,r,r,r", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _encode(
     rows: gl.shared_memory_descriptor,
     out: gl.tensor,
@@ -150,19 +161,18 @@ def _encode(
     ptx.keep_order()  # or ptxas finishes one token before it loads the next, and waits twice as often
     exponent, is_wide = _exponent_of(pairs)
     token, half = index_along(0, TOKENS, LANES), index_along(2, 2, LANES)
-    inverse_step, bits = (
-        (4 + FRACTION_BITS << 7) * _TWICE + ((250 << 7) * _TWICE - exponent),
-        exponent >> 7 + 4 * half,
-    )
-    words = ()
+    inverse_step = (254 + FRACTION_BITS << 7) * gl.full([], _TWICE, gl.int32) - exponent
+    bits, codes = exponent >> 7 + 4 * half, ()
     for index in gl.static_range(4):
-        codes = _as_int8(pairs[2 * index], pairs[2 * index + 1], inverse_step) & ~1 | bits >> index & 1
-        words += (gl.where(is_wide, pairs[2 * index] & ~1, codes),)
+        word = _as_int8(pairs[2 * index], pairs[2 * index + 1], inverse_step)
+        codes += (
+            ptx.apply("lop3.b32 $0, $1, $2, 1, 0xD8;", word, bits >> index, 0),
+        )  # replaces the lowest bit
     column += 32 * index_along(1, 4, LANES) + 16 * half
     address = out.to(gl.pointer_type(gl.int8)) + ((position + token).to(gl.int64) * (2 * COLUMNS) + column)
     exists = (token < count) & (column < COLUMNS)
-    ptx.store_words(address, words, exists)
-    ptx.store_words(address + COLUMNS, pairs[1::2], exists & is_wide)
+    ptx.store_words(address, codes, exists & ~is_wide)
+    _store_wide(address, address + COLUMNS, exists & is_wide, pairs)
 
 
 @gluon.jit

@@ -46,7 +46,7 @@ def scale_results(
         )
     elif result_factor(G.stack, G.precision) != 1.0:
         results *= result_factor(G.stack, G.precision)
-    if G.precision == "a8" and (G.output_precision != "int8" or stack.bias is not None):  # else the sum does
+    if G.precision == "a8":
         results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
     return results
 

@@ -87,6 +87,11 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int, held: int 
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 
+def most_registers(warps: int) -> int:
+    """For each thread, if an SM is to hold this many warps."""
+    return _REGISTERS_PER_LANE // round_up(warps, 4) & -8
+
+
 def tile_widths(tokens: int) -> tuple[int, ...]:
     """A pipelined tile's slots are rounded up to the first of these that holds them."""
     narrower = {16: (), 32: (16,), 64: (16, 32), 96: (32, 64, 80), 128: (64, 96), 160: (96, 128)}[tokens]

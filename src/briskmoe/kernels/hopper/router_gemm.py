@@ -16,7 +16,8 @@ from briskmoe.kernels.hopper import ptx, warp
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import Target, Tile
 
-_WARPS, _MOST_STAGES, _BULK = 8, 4, True
+_WARPS = 8
+_MOST_STAGES = 8  # loads of 32 columns that a warp has in flight; longer rows are cut into more parts
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class _RouterGemm:
     experts: int
     columns: int
     tile: Tile
-    bulk: bool
 
 
 def router_logits(
@@ -40,9 +40,10 @@ def router_logits(
 
 @functools.cache
 def _kernel(experts: int, columns: int, target: Target) -> tuple[Kernel, int]:
-    parts = cdiv(columns, 32 * _WARPS * _MOST_STAGES)
+    # Short rows too have two parts, so that more SMs read them.
+    parts = max(cdiv(columns, 32 * _WARPS * _MOST_STAGES), min(columns // 1024, 2))
     tile = Tile(16, 8, 32, _WARPS, cdiv(columns, 32 * _WARPS * parts), _WARPS)
-    return Kernel(_logits, _RouterGemm(experts, columns, tile, _BULK), target, _WARPS), parts
+    return Kernel(_logits, _RouterGemm(experts, columns, tile), target, _WARPS), parts
 
 
 @gluon.jit
@@ -64,20 +65,11 @@ def _logits(
             gl.where(experts[1] < G.experts, rows[1], gate),
         )
     column = first_column + 32 * STAGES * part + 8 * (lane % 4)
-    if G.bulk:
-        size = 2 * gl.minimum(G.columns - first_column, DEPTH)
-        ptx.prefetch_bytes(
-            gl.where(lane % 2 == 0, rows[0], rows[1]) + first_column,
-            size,
-            (lane // 4 % G.tile.warps == part) & (lane % 4 < 2),
-        )
-    else:
-        for stage in gl.static_range(STAGES):
-            ptx.prefetch_line(
-                gl.where(lane % 2 == 0, rows[0], rows[1]) + gl.minimum(column + 32 * stage, G.columns - 1)
-            )
-    await_inputs(True)
     rows += (x + gl.minimum(first_token + lane // 4, tokens - 1) * G.columns,)
+    for stage in gl.static_range(STAGES):
+        for operand in gl.static_range(3):
+            ptx.prefetch_line(rows[operand] + gl.minimum(column + 32 * stage, G.columns - 1))
+    await_inputs(True)
     loaded = ()
     for stage in gl.static_range(STAGES):
         inside = column + 32 * stage < G.columns if G.columns % DEPTH else None

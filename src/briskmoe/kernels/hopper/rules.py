@@ -20,7 +20,7 @@ SCHEDULES: Mapping[str, str] = {
 }
 _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as multiplying this many tokens
 _LEAST_ATOMIC_TOKENS = 1024
-_LEAST_INT8_TOKENS = 512
+_LEAST_INT8_TOKENS = 1024
 _MOST_NARROW_SLOTS = 0.35  # for an expert, on average; with more, too many would be read twice
 _MOST_STREAMED_SLOTS = 4  # likewise, for tiles of eight
 
@@ -50,10 +50,10 @@ def _sort_free_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     ranks = call.ranks(up.experts)
     by_token = streamed_rules.by_token(down, call.bucket, cdiv(call.top_k, ranks), target)
     if call.path == DIRECT:
-        ups, most = streamed_rules.narrow(up, 1, call.slots, ranks, target), 1 if call.bucket > 4 else None
+        ups, most = streamed_rules.narrow(up, 1, call, target), 1 if call.bucket > 4 else None
         return _streamed_plans(ups[:most], [("direct", tile) for tile in by_token[:most]])
     is_sparse = call.slots_per_expert(layer.up.experts) <= _MOST_NARROW_SLOTS
-    narrow = streamed_rules.narrow(up, 2, call.slots, ranks, target)[:2] * is_sparse
+    narrow = streamed_rules.narrow(up, 2, call, target)[:2] * is_sparse
     wide = streamed_rules.wide(up, is_crowded=call.slots_per_expert(up.experts) > 1.5)
     ups = (
         narrow + wide[:1]
@@ -116,7 +116,17 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     if call.path == BATCHED or layer.up.format.served_precision(call.precision) == "a16":
         return plans
     halved = _with_output(layer, plans, target, atomic=False)
-    return _in_turns(halved, plans) if call.bucket >= _LEAST_INT8_TOKENS else plans + halved
+    if sizes[0] == 160:  # too wide for the encoder, so the next widest leads
+        halved.sort(key=lambda plan: -plan.up.tile.block_m)
+    if call.bucket < _LEAST_INT8_TOKENS:
+        return plans + halved
+    # Encoding slows the down GEMM, unless that is waiting for memory.
+    waits = layer.down.bits == 8 and (
+        layer.down.columns <= 256 or (layer.down.columns <= 768 and mean <= 128)
+    )
+    return (
+        _in_turns(halved, plans) if waits and call.ranks(layer.up.experts) == 1 else _in_turns(plans, halved)
+    )
 
 
 def _in_turns(first: list[Plan], second: list[Plan]) -> list[Plan]:

@@ -69,21 +69,10 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
         if plan.atomic:
             return down(hidden, layer.down, routing, order, out)
         results = out.new_empty((slots, width), dtype=torch.bfloat16)
-        scales = None
-        if plan.int8_results and layer.down.bias is None:  # the sum has more time to scale than the GEMM
-            hidden, scales = Activations(hidden.data), hidden.scales
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
-            combine(
-                results,
-                routing,
-                order,
-                out[:, first:] if first else out,
-                spec,
-                target,
-                scales,
-                plan.int8_results,
-            )
+            columns = out[:, first:] if first else out
+            combine(results, routing, order, columns, spec, target, is_int8=plan.int8_results)
 
     return in_chunks(run, chunk_tokens(spec, call, plan, slabs))
 

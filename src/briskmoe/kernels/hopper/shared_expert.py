@@ -18,7 +18,6 @@ from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import GROUPED, CallSpec, Gemm, LayerSpec, Plan, StackSpec, Target
 
 _ALIGNED = *ALIGNED, "shared_source", "shared_out", *(f"shared_{name}" for name in WEIGHTS)
-_CAP = 255
 
 
 @dataclass(frozen=True)
@@ -31,20 +30,11 @@ def build(
     spec: LayerSpec, shared_spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> BlockSchedule:
     up_gemm, down_gemm = streamed_gemms(spec, call, plan, target)
-    shared_up = replace(_like(up_gemm, shared_spec.up), activation=shared_spec.activation)
-    if call.bucket > up_gemm.tile.block_m:  # all tokens choose this expert, so its tile is wide
-        tile = shared_up.tile
-        shared_up = replace(
-            shared_up,
-            tile=replace(tile, block_m=2)
-            if call.bucket == 2
-            else replace(tile, block_m=8, stages=min(tile.stages, 2)),
-        )
-    up = _GemmPair(up_gemm, shared_up, target)
+    up = _GemmPair(up_gemm, _shared_up(up_gemm, shared_spec, call.bucket), target)
     is_summing = plan.schedule in limits.SUMMING
     down = None if is_summing else _GemmPair(down_gemm, _like(down_gemm, shared_spec.down), target)
     sums = [
-        _summing_kernel(down_gemm, shared_spec.down, is_gated, target)
+        _summing_kernel(down_gemm, shared_spec.down, call.bucket, is_gated, target)
         for is_gated in (False, True)
         if is_summing
     ]
@@ -93,13 +83,25 @@ def _like(routed: Gemm, stack: StackSpec) -> Gemm:
     )
 
 
-def _summing_kernel(routed: Gemm, stack: StackSpec, is_gated: bool, target: Target) -> Kernel:
+def _shared_up(routed: Gemm, spec: LayerSpec, bucket: int) -> Gemm:
+    gemm = replace(_like(routed, spec.up), activation=spec.activation)
+    if bucket <= gemm.tile.block_m:
+        return gemm
+    # All tokens choose this expert, so its tile is wide. That leaves fewer registers for the weights.
+    block_m, stages = (2, gemm.tile.stages) if bucket == 2 else (8, min(gemm.tile.stages, 2))
+    return replace(gemm, tile=replace(gemm.tile, block_m=block_m, stages=stages))
+
+
+def _summing_kernel(routed: Gemm, stack: StackSpec, bucket: int, is_gated: bool, target: Target) -> Kernel:
     shared, tile = _like(routed, stack), routed.tile
     shared = replace(shared, tile=replace(shared.tile, stages=min(shared.tile.stages, 2)), weighted=is_gated)
     # The shared expert's first round is held through all the others.
     held = shared.tile.stages * (tile.block_n // 16 * tile.split_k // tile.warps) * (2 * stack.bits + 4)
     registers = limits.registers_needed(routed.stack, tile, routed.top_k, held)
-    registers = min(registers, _CAP)
+    # A program of a second wave would load its weights only after the up GEMM, so squeeze them into one.
+    in_one_wave = limits.most_registers(tile.warps * cdiv(routed.stack.rows, tile.block_n * target.sm_count))
+    if bucket == 1 and in_one_wave >= 0.75 * registers:
+        registers = min(registers, in_one_wave)
     return Kernel(_by_token, _Pair(routed, shared), target, tile.warps, 1, registers, _ALIGNED)
 
 

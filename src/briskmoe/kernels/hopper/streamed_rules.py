@@ -6,20 +6,21 @@ enough for many warps to fit on an SM.
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.hopper.layout import STEP, steps_of
-from briskmoe.specs import StackSpec, Target, Tile
+from briskmoe.specs import CallSpec, StackSpec, Target, Tile
 
 
-def narrow(stack: StackSpec, tokens: int, slots: int, ranks: int, target: Target) -> list[Tile]:
+def narrow(stack: StackSpec, tokens: int, call: CallSpec, target: Target) -> list[Tile]:
     """For an up GEMM of one or two tokens. The fewer fragments there are, the more warps share each."""
-    fragments = cdiv(slots, ranks) * stack.rows / 16 / target.sm_count
+    ranks = call.ranks(stack.experts)
+    fragments = cdiv(call.slots, ranks) * stack.rows / 16 / target.sm_count
     usual = 6 if stack.bits == 4 and stack.element != "int4" else 4
     shapes = [(1, 4, usual), (1, 8, usual), (1, 8, 8), (1, 8, 2), (1, 4, 10 - usual), (2, 4, 6), (1, 16, 4)]
-    if (
-        ranks > 1 or fragments >= {4: 9, 8: 6.5, 16: 12}[stack.bits]
-    ):  # a rank often has several times its share
-        leader = shapes[0]
+    if stack.bits == 16 and fragments < 12:
+        leader = shapes[2]
+    elif call.bucket == 1 and fragments < 6.5:  # a rank often gets several times its share
+        leader = shapes[2 if fragments < 1.5 and ranks == 1 else 1]
     else:
-        leader = shapes[2 if fragments < 1.5 or stack.bits == 16 else 1]
+        leader = shapes[1 if fragments < 3 and ranks == 1 else 0]
     return [_tile(stack, tokens, count, split, split, size) for count, split, size in [leader, *shapes]]
 
 

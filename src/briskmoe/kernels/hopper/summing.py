@@ -83,7 +83,10 @@ def load_round(
     place: gl.tuple,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """All that does not come from the up GEMM. `local` may hold the n-th choice in lane n, and the items' number."""
+    """All that does not come from the up GEMM.
+
+    Under an expert map, `local` holds the n-th local choice in lane n, and the number of items.
+    """
     STAGES: gl.constexpr = G.tile.stages
     RUN: gl.constexpr = G.tile.block_k // 128
     RUNS: gl.constexpr = warp.step_count(G) // RUN

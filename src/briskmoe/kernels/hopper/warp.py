@@ -204,28 +204,11 @@ def _load_rows(
 def prefetch_rows(
     stack: PackedStack, frag: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
 ) -> None:
-    """Brings a fragment of a row-major matrix into L2."""
+    """Brings the first round of a row-major fragment into L2. More would hold up the preceding kernel."""
+    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k)
     row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
-    if G.sweep < 2:
-        SIZE: gl.constexpr = (
-            min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k) if G.sweep else G.stack.columns
-        )
-        ptx.prefetch_bytes(
-            stack.codes + row * G.stack.columns, SIZE, (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
-        )
-    else:
-        for stage in gl.static_range(
-            G.tile.stages if G.sweep == 2 else (step_count(G) + G.tile.split_k - 1) // G.tile.split_k
-        ):
-            for half in gl.static_range(2):
-                ptx.prefetch_line(
-                    stack.codes
-                    + row * G.stack.columns
-                    + gl.minimum(
-                        (stage * G.tile.split_k + part) * 128 + half * 64 + lane // 2 % 2 * 32,
-                        G.stack.columns - 1,
-                    )
-                )
+    is_mine = (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
+    ptx.prefetch_bytes(stack.codes + row * G.stack.columns, SIZE, is_mine)
 
 
 @gluon.jit
