@@ -9,6 +9,8 @@ pairs in the second.
 import triton
 import triton.language as tl
 
+from briskmoe.kernels.common.ptx import keep_order
+
 FRACTION_BITS = tl.constexpr(6)  # a code counts steps of 2^(exponent - this)
 
 
@@ -60,7 +62,7 @@ def sum_int8(
     for choice in tl.static_range(len(rows)):
         address, mask = _words_of(results, rows[choice], first_column, S)
         loaded += (tl.load(address, mask, 1),)  # with an exponent that is not 0
-    tl.debug_barrier()  # or the assembler puts off some loads, to save registers
+    keep_order()  # or ptxas puts off some loads, to save registers
     zeros = tl.zeros([S.width // 32, 8], tl.float32)
     sums = zeros, zeros, zeros, zeros  # for each byte of a word
     wide = tl.zeros([S.width // 32, 1], tl.int32)  # a bit for each choice, which distant choices share

@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from briskmoe.kernels.common.slots import await_inputs, prefetch
+from briskmoe.kernels.common.ptx import prefetch_line
+from briskmoe.kernels.common.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import RoutingRule, Target
 
@@ -126,9 +127,9 @@ def _route(
     PITCH: tl.constexpr = R.experts + (0 if gate is None else 1)
     logits += token * (R.parts * PITCH)
     if R.dependent and correction is not None:
-        prefetch(correction + tl.minimum(expert, R.experts - 1))
+        prefetch_line(correction + tl.minimum(expert, R.experts - 1))
     if R.dependent and logit_bias is not None:
-        prefetch(logit_bias + tl.minimum(expert, R.experts - 1))
+        prefetch_line(logit_bias + tl.minimum(expert, R.experts - 1))
     await_inputs(R.dependent)
     logit = _sum_of_parts(logits + expert, exists, PITCH, R)
     if logit_bias is not None:

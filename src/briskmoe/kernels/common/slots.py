@@ -30,12 +30,6 @@ def release_early(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(address: tl.tensor) -> None:
-    """Into NVIDIA's L2 cache. Unlike a load, this may come before the wait, whatever the address."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def local_expert(routing: Routing, slot: tl.tensor, TOP_K: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tensor:
     """The expert of each slot, or -1 where it has none."""
     expert = tl.load(routing.ids + slot, slot < routing.slots, -1)

@@ -3,6 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from briskmoe.kernels.common.ptx import keep_order as keep_order
+from briskmoe.kernels.common.ptx import prefetch_line as prefetch_line
+
 
 @gluon.constexpr_function
 def _load_text(count: int, qualifiers: str, is_masked: bool) -> str:
@@ -52,19 +55,6 @@ def prefetch_bytes(address: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None
     gl.inline_asm_elementwise(
         text, "=r,l,r,r", [address, size, mask.to(gl.int32)], gl.int32, is_pure=False, pack=1
     )
-
-
-@gluon.jit
-def prefetch_line(address: gl.tensor) -> None:
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def keep_order() -> None:
-    """A scheduling barrier: ptxas moves no load or wait across this loop, which runs once."""
-    text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;
-        again: pmevent 0; @p bra.uni again; }"""
-    gl.inline_asm_elementwise(text, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
