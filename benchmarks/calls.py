@@ -71,14 +71,18 @@ def block(ceilings):
             router = briskmoe.Router(rows[:-1], 8, bias=bias, shared_gate=rows[-1] if gated else None, **rule)
             parts.append((router, random_weights(replace(shape, experts=1, top_k=1), "cuda")))
         read = ceilings.floor_microseconds(rows.nbytes + parts[0][1].nbytes, 0, fp8=False)
-        for tokens in (1, 8):
-            routed, one = batches_of(shape, tokens), torch.ones(tokens, 1, device="cuda")
+        for tokens in (1, 2, 4, 8):
+            xs, one = [batch[0] for batch in batches_of(shape, tokens)], torch.ones(tokens, 1, device="cuda")
             model = dict(experts=experts, rule=rule, gated=gated, first_expert=(one, 0 * one.int()))
             runs = [
                 lambda x, router, shared, experts=experts: briskmoe.moe_block(x, router, experts, shared),
                 functools.partial(separate_calls, **model),
             ]
-            times = timed(runs, [(batch[0], *part) for batch, part in zip(routed, parts)])
+            times = timed(runs, [(x, *part) for x, part in zip(xs, parts)])
+            routed = [
+                (x, *briskmoe.moe_block(x, router, experts, shared, return_routing=True)[1:])
+                for x, (router, shared) in zip(xs, parts)
+            ]
             times += timed([layer_call(experts)], routed)
             yield name, tokens, *(f"{each:.1f}" for each in (*times, read))
 

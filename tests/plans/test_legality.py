@@ -16,6 +16,7 @@ from support.tuning_helpers import H100, problem
 
 LAYER = Shape("fp8_channel", 4096, 512, 64, 8)
 PIPELINED = "a8-256x64x128w4s5k1/a8-256x64x128w4s5k1"
+SIXTEEN_BITS = "a16-256x64x128w4s3k1/a16-256x64x128w4s3k1"
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86", "gfx942", "gfx950"])
@@ -57,6 +58,10 @@ def test_a_name_without_a_family_keeps_its_meaning(head, stages, meaning):
     [
         (f"hopper.pipelined/{PIPELINED}", dict(precision="a16"), "rounds activations"),
         (f"hopper.pipelined/{PIPELINED}/atomic", {}, "no fixed order"),
+        (f"hopper.pipelined/{SIXTEEN_BITS}/int8", dict(precision="a16"), "rounds activations"),
+        (f"hopper.pipelined/{PIPELINED}/int8", {}, "fewer stages"),
+        (f"hopper.pipelined/{SIXTEEN_BITS.replace('x64x', 'x160x')}/int8", {}, "at most 128"),
+        ("hopper.streamed/a16-16x8x128w4s2k4/a16-128x8x128w4s1k1/int8", {}, "no 8-bit results"),
         (f"hopper.pipelined/{PIPELINED.replace('s5', 's9')}", {}, "fewer stages"),
         (f"hopper.pipelined/{PIPELINED.replace('x64x', 'x32x', 1)}", {}, "one block_m"),
         (f"hopper.pipelined/{PIPELINED}", dict(path="direct"), "path cannot serve"),
