@@ -11,15 +11,20 @@ from briskmoe.specs import BUCKETS, target_of
 from briskmoe.tools.calls import LayerCall
 from briskmoe.tools.tuning.benchmark import Benchmark
 from briskmoe.tools.tuning.checking import faults_of
-from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
+from briskmoe.tools.tuning.presets import HEADLINE, PRESETS, PUBLISHED
 
 FILES = sorted(tables.SHIPPED_FOLDER.glob("*.csv"))
 
 
 @pytest.mark.skipif(not FILES, reason="no tables are shipped")
-def test_the_headline_layers_have_a_row_for_every_bucket():
+def test_the_headline_and_published_layers_have_a_row_for_every_bucket():
     held = {(row.shape.key, row.bucket) for file in FILES for row in read_table(file)}
-    wanted = {(shape.key, bucket) for name in HEADLINE for shape in PRESETS[name] for bucket in BUCKETS}
+    wanted = {
+        (shape.key, bucket)
+        for name in (*HEADLINE, *PUBLISHED)
+        for shape in PRESETS[name]
+        for bucket in BUCKETS
+    }
     assert wanted - held == set()
 
 

@@ -51,5 +51,6 @@ PRESETS: dict[str, tuple[Shape, ...]] = {
     "gptoss-120b-tp8": _gpt_oss_shards(384, 352),
 }
 
-# The layers that speed is reported on, and that shipped tables cover.
-HEADLINE = tuple(PRESETS)[:8]
+# Shipped tables cover these.
+HEADLINE = tuple(PRESETS)[:8]  # the layers that speed is reported on
+PUBLISHED = tuple(PRESETS)[13:]
