@@ -10,7 +10,6 @@ import triton
 
 import briskmoe
 from briskmoe.plans.shape import Shape
-from briskmoe.tools.bench.measure import measure
 from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.timing import calls_per_round, measure_ceilings, time_calls
 from briskmoe.tools.tuning.benchmark import ERROR_BOUNDS
@@ -164,16 +163,6 @@ def options(ceilings):
         yield f"`{name}`", tokens, *(f"{each:.2f}" for each in (statistics.geometric_mean(found), *found))
 
 
-def expert_parallel(ceilings):
-    yield "Tokens", "Time", "Floor"
-    for row in measure(
-        DEEPSEEK_EP8, random_weights(DEEPSEEK_EP8, "cuda"), (1, 8, 32, 64, 512, 8192), ceilings
-    ):
-        if not row.is_right:
-            raise RuntimeError(f"the result is off by {row.error:.3g}")
-        yield row.tokens, f"{row.microseconds:.1f}", f"{row.microseconds * row.share_of_limit:.1f}"
-
-
 def marlin(ceilings):
     """Needs vLLM 0.26."""
     import marlin_peer
@@ -188,7 +177,7 @@ def marlin(ceilings):
 
 
 def main():
-    tables = {each.__name__: each for each in (block, batched, deep_gemm, options, expert_parallel, marlin)}
+    tables = {each.__name__: each for each in (block, batched, deep_gemm, options, marlin)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     args = parser.parse_args()

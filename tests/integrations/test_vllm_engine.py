@@ -25,6 +25,7 @@ BOUNDS = {
 SERVED = [
     *(("plain", name) for name in BOUNDS),
     ("updated", "fp8_block"),
+    ("overwritten", "fp8_block"),
     ("modular", "fp8_block"),
     ("batched", "fp8_block"),
     ("batched", "bf16"),

@@ -77,6 +77,23 @@ def updated(folder):
     return score(llm)
 
 
+def overwritten(folder):
+    """vLLM 0.26's direct update, which copies processed weights into the parameters under captured graphs."""
+    llm = start(folder, enforce_eager=False, compilation_config=GRAPHS)
+    [saved] = llm.collective_rpc(
+        lambda worker: {name: each.detach().clone() for name, each in worker.get_model().named_parameters()}
+    )
+    blank = {name: torch.zeros_like(each) for name, each in saved.items() if ".experts." in name}
+    scores = []
+    for weights in (saved | blank, saved):
+        update = {"weights_iterator": iter(weights.items()), "is_checkpoint_format": False}
+        with torch.inference_mode():
+            llm.collective_rpc("reload_weights", kwargs=update)
+        scores.append(score(llm))
+    assert scores[0] != scores[1]
+    return scores[1]
+
+
 def modular(folder):
     """Through the modular kernel, which one rank otherwise goes around."""
     from briskmoe.integrations.vllm import _kernel
@@ -113,5 +130,5 @@ if __name__ == "__main__":
     if os.environ["BRISKMOE_VLLM"] != "0":  # decoding went through our router, where that may be
         from briskmoe.integrations.vllm import _routing
 
-        assert _routing.moe_block.called == (job in ("plain", "updated"))
+        assert _routing.moe_block.called == (job in ("plain", "updated", "overwritten"))
     os._exit(0)  # vLLM's own exit takes seconds
