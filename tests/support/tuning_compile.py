@@ -63,7 +63,7 @@ def block(target):
 
 def cases(target, paths):
     # The largest tiles are nearest to AMD's limits. On NVIDIA they take many times as long to compile.
-    buckets = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: PREFILL if target.is_amd else 128}
+    buckets = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: PREFILL if target.is_amd else 256}
     for format in FORMATS:
         shape = replace(LAYER, format=format, element="", scale_dtype="")
         for path in paths:

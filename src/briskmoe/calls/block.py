@@ -116,14 +116,11 @@ def route_in_kernels(
 
     bias, logit_bias, gate_row = (each if each is None else dispatch.aligned(each) for each in router[1:])
     weight = dispatch.aligned(router.weight)
-    own = (
-        []
-        if invariant
-        else [gemm for each in FAMILIES.values() if (gemm := each.router_gemm(x, weight, target))]
-    )
-    parts = (
-        own[0](x, weight, gate_row, target) if own else router_logits(x, weight, gate_row, invariant, target)
-    )
+    offered = (family.router_gemm(x, weight, target) for family in FAMILIES.values())
+    if not invariant and (faster := next(filter(None, offered), None)):
+        parts = faster(x, weight, gate_row, target)
+    else:
+        parts = router_logits(x, weight, gate_row, invariant, target)
     weights, ids = dispatch.empty_routing(x, rule.top_k + rule.shared_experts)
     gate = None if gate_row is None else x.new_empty((len(x), 1), dtype=torch.float32)
     run_route(parts, bias, weights, ids, rule, target, logit_bias, gate)
