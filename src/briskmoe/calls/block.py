@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from briskmoe.calls import dispatch
-from briskmoe.kernels.families import FAMILIES, block_schedule_of
+from briskmoe.kernels.families import BLOCK_FAMILIES, block_schedule_of
 from briskmoe.kernels.family import BlockSchedule
 from briskmoe.kernels.operands import Batch, Layer, on_meta
 from briskmoe.plans.choice import choose
@@ -116,7 +116,7 @@ def route_in_kernels(
 
     bias, logit_bias, gate_row = (each if each is None else dispatch.aligned(each) for each in router[1:])
     weight = dispatch.aligned(router.weight)
-    offered = (family.router_gemm(x, weight, target) for family in FAMILIES.values())
+    offered = (family.router_gemm(x, weight, target) for family in BLOCK_FAMILIES.values())
     if not invariant and (faster := next(filter(None, offered), None)):
         parts = faster(x, weight, gate_row, target)
     else:

@@ -1,7 +1,7 @@
 """What a family of kernels offers. Nothing here imports Triton before `build`."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -51,6 +51,12 @@ class Family(Protocol):
 
     def scratch_bytes(self, layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int: ...
     def build(self, layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule: ...
+
+
+@runtime_checkable
+class BlockFamily(Protocol):
+    """What a family adds if it has kernels of its own for `moe_block`."""
+
     def build_with_shared(
         self, layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
     ) -> BlockSchedule | None:

@@ -1,8 +1,8 @@
 """The plans that the rules suggest, best first. Dispatch takes the first; the tuner tries more."""
 
 import functools
-import itertools
 
+from briskmoe.kernels.common.ranking import in_turns
 from briskmoe.kernels.families import FAMILIES
 from briskmoe.plans.legality import fits_path
 from briskmoe.specs import BATCHED, DIRECT, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target
@@ -15,8 +15,7 @@ _INVARIANT_BUCKET = 512  # whose first plan sets the arithmetic of every batch-i
 def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[Plan, ...]:
     """Empty only if the call asks for a path that cannot serve it."""
     ranked = [_on_path(layer, call, path, target) for path in _paths(layer, call) if fits_path(call, path)]
-    # Each path's best comes before any path's second best, so that a short search sees every path.
-    merged = [plan for plan in itertools.chain.from_iterable(itertools.zip_longest(*ranked)) if plan]
+    merged = in_turns(*ranked)
     if call.invariant and merged:
         usual = _on_path(layer, call._replace(bucket=_INVARIANT_BUCKET), GROUPED, target)[0]
         merged = [plan for plan in merged if give_same_bits(plan, usual)] + [usual]

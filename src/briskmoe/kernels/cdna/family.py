@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-import torch
-
 from briskmoe.kernels.cdna import layout as layout
 from briskmoe.kernels.cdna import rules
 from briskmoe.kernels.cdna.geometry import geometries_of
@@ -55,13 +53,3 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
     run = (schedules.tiled if plan.path == GROUPED else schedules.streamed)(layer, call, plan, target)
     # A chunk's activations stay below 2 GiB, which is as far as a buffer's offsets reach.
     return chunking.in_chunks(run, chunking.chunk_tokens(layer, call, _unsplit(plan)))
-
-
-def build_with_shared(
-    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
-) -> None:
-    return None
-
-
-def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> None:
-    return None

@@ -1,7 +1,7 @@
 """A warp group that stores the consumers' results as INT8, in the format of `common/int8_sum.py`.
 
 They leave a tile in shared memory as bf16, and go on to the next. Encoding it from their registers would
-keep the tensor cores waiting, and unrolled it outgrows the instruction cache.
+keep the tensor cores waiting.
 
 A lane takes half of a group. Its words are tensors of [token, group, half].
 """

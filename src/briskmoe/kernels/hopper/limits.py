@@ -84,7 +84,7 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int, held: int 
     decoding = 6 + steps + 8 * stack.must_scale_weights if stack.bits == 4 else 0
     needed = round_up(loaded + held + decoding + 6 * fragments * blocks + 28, 8)
     # Take all that is free at the same occupancy, and no more than one program's warps can have.
-    return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
+    return min(512 // (512 // min(needed, 256)) & -8, most_registers(tile.warps), 255)
 
 
 def most_registers(warps: int) -> int:

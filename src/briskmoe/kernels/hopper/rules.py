@@ -1,12 +1,11 @@
 """Ranked plans for Hopper's own kernels."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.ranking import pairs
+from briskmoe.kernels.common.ranking import in_turns, pairs
 from briskmoe.kernels.hopper import layout, limits, streamed_rules
 from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target, Tile
 from briskmoe.specs.call import BATCHED, DIRECT, GROUPED, SMALL_BATCH
@@ -124,14 +123,7 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     waits = layer.down.bits == 8 and (
         layer.down.columns <= 256 or (layer.down.columns <= 768 and mean <= 128)
     )
-    return (
-        _in_turns(halved, plans) if waits and call.ranks(layer.up.experts) == 1 else _in_turns(plans, halved)
-    )
-
-
-def _in_turns(first: list[Plan], second: list[Plan]) -> list[Plan]:
-    """So that a short search tries both kinds."""
-    return [plan for pair in itertools.zip_longest(first, second) for plan in pair if plan]
+    return in_turns(halved, plans) if waits and call.ranks(layer.up.experts) == 1 else in_turns(plans, halved)
 
 
 def _cost(slots: float, tokens: int) -> float:

@@ -21,9 +21,9 @@ ALIGNED = "source", *WEIGHTS, "order", "out"
 def streamed_gemms(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> tuple[Gemm, Gemm]:
     scans = plan.path == SMALL_BATCH or (plan.path != GROUPED and call.map_dtype)
     up, down = gemms_of(spec, call, plan, target, round_up(call.slots, 32) if scans else 0)
-    return up, replace(
-        down, capacity=0, weighted=not spec.weight_on_input
-    ) if plan.schedule in SUMMING else down
+    if plan.schedule in SUMMING:
+        down = replace(down, capacity=0, weighted=not spec.weight_on_input)
+    return up, down
 
 
 def group_count(routing: Routing, order: Order | None) -> int:

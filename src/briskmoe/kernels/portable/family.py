@@ -2,8 +2,6 @@
 
 from collections.abc import Hashable, Mapping
 
-import torch
-
 from briskmoe.kernels.common import chunking
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.portable import layout as layout
@@ -55,13 +53,3 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sched
     from briskmoe.kernels.portable import schedules
 
     return (schedules.dense if layer.is_dense else schedules.moe)(layer, call, plan, target)
-
-
-def build_with_shared(
-    layer: LayerSpec, shared: LayerSpec, call: CallSpec, plan: Plan, target: Target
-) -> None:
-    return None
-
-
-def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> None:
-    return None
