@@ -120,7 +120,7 @@ class Order(NamedTuple):
     slot_of: Any  # [position]; None for expert-major input, as are the two other tensors of the sort
     position_of: Any  # [slot]
     tiles: torch.Tensor  # [tile, 4]: expert, first position, slots, unused
-    tile_count: torch.Tensor  # followed by the number of slots in them
+    tile_count: torch.Tensor  # followed by the number of slots in them, and by a counter that is at 0
     counts: Any  # [block of slots, expert]: the sort's own, held while later kernels overlap it
 
 

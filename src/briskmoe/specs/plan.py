@@ -82,9 +82,8 @@ class Gemm:
     input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
     output_precision: str = "a16"
     slab: int = 0  # rows of each expert that one launch multiplies; 0 for all
-    sweep: int = (
-        0  # N blocks that all tiles finish before the next, so that atomic sums stay in L2; 0 for all
-    )
+    sweep: int = 0  # N blocks that all tiles finish before the next, to keep atomic sums in L2; 0 for all
+    evicts_weights: bool = False  # from L2, before anything else
 
 
 def gemms_of(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target, capacity: int = 0) -> list[Gemm]:

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.common.int8_sum import sum_int8
+from briskmoe.kernels.common.ptx import discard_line
 from briskmoe.kernels.common.slots import await_inputs, local_expert, release_early
 from briskmoe.kernels.operands import Order, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
@@ -26,6 +27,7 @@ class _Sum:
     weighted: bool
     dependent: bool
     is_int8: bool
+    discards: bool
     width: int = _WIDTH
 
 
@@ -38,14 +40,15 @@ def combine(
     target: Target,
     scales: torch.Tensor | None = None,
     is_int8: bool = False,
+    discards: bool = False,
 ) -> None:
     """Fill as many columns of `out` as `results` has. With `order`, the results are in sorted order.
 
     `scales` has a factor for each row of `results`, which the down GEMM did not apply. INT8 results
-    have none, and need `order`.
+    have none, and need `order`. `discards` drops them from an NVIDIA L2, so that it need not write them back.
     """
     tokens, columns = out.shape[0], results.shape[1]
-    kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, is_int8, target)
+    kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, is_int8, discards, target)
     launch(kernel, (tokens * parts, 1), results, scales, routing, order and order.position_of, out)
 
 
@@ -60,17 +63,25 @@ def combine_with_shared(
 ) -> None:
     """Also adds each token's row of `shared`, times its `gate`."""
     tokens, columns = out.shape
-    kernel, parts = _kernel(_combine_with_shared, layer, columns, routing.slots // tokens, False, target)
+    kernel, parts = _kernel(
+        _combine_with_shared, layer, columns, routing.slots // tokens, False, False, target
+    )
     launch(kernel, (tokens * parts, 1), results, routing, shared, gate, out)
 
 
 @functools.cache
 def _kernel(
-    function: triton.JITFunction, layer: LayerSpec, columns: int, top_k: int, is_int8: bool, target: Target
+    function: triton.JITFunction,
+    layer: LayerSpec,
+    columns: int,
+    top_k: int,
+    is_int8: bool,
+    discards: bool,
+    target: Target,
 ) -> tuple[Kernel, int]:
     """With the number of programs for each token."""
     sizes = columns, layer.down.rows, layer.up.experts, top_k
-    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8)
+    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8, discards)
     aligned = "results", "position_of", "shared", "out"
     # A thread loads 16 bytes of each row. Without a cap, INT8 takes registers that more warps could have.
     warps, registers = (2, min(round_up(28 + 5 * top_k, 8), 255)) if is_int8 else (4, 0)
@@ -113,10 +124,14 @@ def _sum(
 ) -> tl.tensor:
     WIDTH: tl.constexpr = S.width
     total, column = tl.zeros([WIDTH], tl.float32), first_column + tl.arange(0, WIDTH)
+    policy: tl.constexpr = "evict_first" if S.discards else ""
     for choice in tl.static_range(len(rows)):
         address = results + rows[choice].to(tl.int64) * S.columns + column
         total += (
-            tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0).to(tl.float32) * factors[choice]
+            tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0, eviction_policy=policy).to(
+                tl.float32
+            )
+            * factors[choice]
         )
     return total
 
@@ -126,6 +141,17 @@ def _store(out: tl.tensor, total: tl.tensor, S: tl.constexpr) -> None:
     token, first_column = _place(S)
     column = first_column + tl.arange(0, total.shape[0])
     tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)
+
+
+@triton.jit
+def _discard(results: tl.tensor, rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr) -> None:
+    """The whole lines that this program has summed."""
+    SIZE: tl.constexpr = 1 if S.is_int8 else 2
+    byte = first_column * SIZE + 128 * tl.arange(0, S.width * SIZE // 128)
+    tl.debug_barrier()
+    for choice in tl.static_range(len(rows)):
+        row = (results + rows[choice].to(tl.int64) * S.columns).to(tl.pointer_type(tl.int8))
+        discard_line(row + byte, (rows[choice] >= 0) & (byte + 128 <= S.columns * SIZE))
 
 
 @triton.jit
@@ -149,6 +175,8 @@ def _combine(
     else:
         total = _sum(results, rows, factors, first_column, S)
     _store(out, total, S)
+    if S.discards:
+        _discard(results, rows, first_column, S)
 
 
 @triton.jit

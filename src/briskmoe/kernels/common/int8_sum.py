@@ -61,7 +61,8 @@ def sum_int8(
     loaded = ()
     for choice in tl.static_range(len(rows)):
         address, mask = _words_of(results, rows[choice], first_column, S)
-        loaded += (tl.load(address, mask, 1),)  # with an exponent that is not 0
+        # Absent words have an exponent that is not 0.
+        loaded += (tl.load(address, mask, 1, eviction_policy="evict_first" if S.discards else ""),)
     keep_order()  # or ptxas puts off some loads, to save registers
     zeros = tl.zeros([S.width // 32, 8], tl.float32)
     sums = zeros, zeros, zeros, zeros  # for each byte of a word

@@ -4,22 +4,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from briskmoe.kernels.hopper import limits, ptx
+from briskmoe.kernels.hopper import limits, ptx, work
 from briskmoe.kernels.hopper.encoder import Staging
 from briskmoe.kernels.hopper.epilogue import add_results, by_token, scale_results, store_results, with_bias
-from briskmoe.kernels.hopper.operand import decode_frag, load_frag
-from briskmoe.kernels.hopper.ring import (
-    Ring,
-    piece_count,
-    piece_size,
-    piece_start,
-    ring_steps,
-    row_blocks,
-    tile_and_block,
-    tile_at,
-    tiles_from,
-)
-from briskmoe.kernels.hopper.steps import in_units_of_step, multiply_step, piece_of, release, times_rows
+from briskmoe.kernels.hopper.ring import Ring, piece_count, piece_size, piece_start, previous
+from briskmoe.kernels.hopper.steps import multiply_tile, piece_of, release, times_rows
 from briskmoe.kernels.operands import Order, PackedStack
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
@@ -42,7 +31,7 @@ def _width(gemm: Gemm, number: int) -> int:
 def _run_tile(
     operands: gl.tuple,
     tile: gl.tuple,
-    work: gl.tuple,
+    turn: gl.tensor,
     stage: gl.tensor,
     phase: gl.tensor,
     WIDTH: gl.constexpr,
@@ -50,7 +39,7 @@ def _run_tile(
     G: gl.constexpr,
 ) -> gl.tuple:
     ring, staging, stack, weights, order, out = operands
-    block, turn = work  # `turn` alternates from tile to tile
+    block = tile[3]
     # A no-op that makes each width compute its own descriptors. ptxas 12 miscompiles shared ones.
     stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
     zeros = ()
@@ -59,15 +48,8 @@ def _run_tile(
             gl.zeros([64, piece_size(WIDTH, piece)], gl.float32, _mma_layout(piece_size(WIDTH, piece), G)),
         )
     empty = (zeros, gl.full([64], 1.0, gl.float32, gl.SliceLayout(1, zeros[0].type.layout)))
-    mbarrier.wait(ring.filled.index(stage), phase)
-    decoded = decode_frag(load_frag(ring, stage, 0, 0, SIDE, G), 0, G)
-    state = (in_units_of_step(empty, ring, stage, 0, SIDE, G), empty, decoded, stage, phase)
-    for step in range(ring_steps(G) - 1):
-        state = multiply_step(state, ring, step > 0, False, WIDTH, SIDE, G)
-    last = state[3]
-    first, second, _decoded, stage, phase = multiply_step(
-        state, ring, ring_steps(G) > 1, True, WIDTH, SIDE, G
-    )
+    first, second, stage, phase = multiply_tile(empty, ring, stage, phase, WIDTH, SIDE, G)
+    last = previous(stage, G)
 
     results, row_scales = (), ring.row_scales.index(last).slice(128 * SIDE, 128)
     for piece in gl.static_range(piece_count(WIDTH)):
@@ -96,8 +78,7 @@ def _run_tile(
         for piece in gl.static_range(piece_count(WIDTH)):
             biased = with_bias(results[piece], stack, tile[0], 256 * block + 128 * SIDE, G)
             piece_of(staging.results, SIDE, WIDTH, piece).store(biased.to(gl.bfloat16))
-        barrier()
-        mbarrier.arrive(staging.filled.index(SIDE))
+        _hand_over(staging, tile, SIDE)
     else:
         release(ring, last, True)
         for piece in gl.static_range(piece_count(WIDTH)):
@@ -120,13 +101,24 @@ def consume(
     G: gl.constexpr,
 ) -> None:
     operands = (ring, staging, stack, weights, order, out)
-    total = gl.load(order.tile_count) * row_blocks(G)
-    stage, phase = 0, 0
-    for first in range(gl.program_id(0), total, 32 * gl.num_programs(0)):
-        tiles = tiles_from(order, first, total, G)
-        for work in range(first, gl.minimum(total, first + 32 * gl.num_programs(0)), gl.num_programs(0)):
-            tile, block = tile_at(tiles, work, first), tile_and_block(work, total, G)[1]
-            place = block, work // gl.num_programs(0) & 1
-            for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
-                if (tile[2] > _width(G, number - 1)) & (tile[2] <= _width(G, number)):
-                    stage, phase = _run_tile(operands, tile, place, stage, phase, _width(G, number), SIDE, G)
+    stage, phase, turn = 0, 0, 0
+    mbarrier.wait(ring.filled.index(stage), phase)
+    tile = work.read(ring.notices.index(stage))
+    while tile[2] > 0:
+        for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
+            if (tile[2] > _width(G, number - 1)) & (tile[2] <= _width(G, number)):
+                stage, phase = _run_tile(operands, tile, turn, stage, phase, _width(G, number), SIDE, G)
+        turn ^= 1
+        mbarrier.wait(ring.filled.index(stage), phase)
+        tile = work.read(ring.notices.index(stage))
+    if G.output_precision == "int8":
+        mbarrier.wait(staging.emptied.index(SIDE), turn ^ 1)
+        _hand_over(staging, tile, SIDE)
+    ptx.leave()
+
+
+@gluon.jit
+def _hand_over(staging: Staging, tile: gl.tuple, SIDE: gl.constexpr) -> None:
+    work.post(staging.notices.index(SIDE), tile)
+    barrier()
+    mbarrier.arrive(staging.filled.index(SIDE))

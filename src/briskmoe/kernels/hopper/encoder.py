@@ -13,18 +13,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.common.int8_sum import FRACTION_BITS
-from briskmoe.kernels.hopper import ptx
+from briskmoe.kernels.hopper import ptx, work
 from briskmoe.kernels.hopper.registers import index_along, take_apart
-from briskmoe.kernels.hopper.ring import (
-    piece_count,
-    piece_size,
-    piece_start,
-    row_blocks,
-    tile_and_block,
-    tile_at,
-    tiles_from,
-)
-from briskmoe.kernels.operands import Order
+from briskmoe.kernels.hopper.ring import piece_count, piece_size, piece_start
 from briskmoe.kernels.runtime.gluon_names import barrier, reinterpret
 
 _TWICE = gl.constexpr(0x10001)  # puts a number into both halves of a word
@@ -36,6 +27,7 @@ class Staging(NamedTuple):
     """Each buffer has one entry for each consumer."""
 
     results: gl.tuple  # as `Ring.tokens`
+    notices: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
 
@@ -75,6 +67,7 @@ def allocate_staging(G: gl.constexpr) -> Staging:
         )
     staging = Staging(
         results,
+        work.allocate_notices(2),
         gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout()),
     )
@@ -194,16 +187,15 @@ def _encode_side(
 
 
 @gluon.jit
-def encode(staging: Staging, order: Order, out: gl.tensor, G: gl.constexpr) -> None:
-    total = gl.load(order.tile_count) * row_blocks(G)
-    phase = 0
-    for first in range(gl.program_id(0), total, 32 * gl.num_programs(0)):
-        tiles = tiles_from(order, first, total, G)
-        for work in range(first, gl.minimum(total, first + 32 * gl.num_programs(0)), gl.num_programs(0)):
-            tile, block = tile_at(tiles, work, first), tile_and_block(work, total, G)[1]
-            for side in range(2):
-                mbarrier.wait(staging.filled.index(side), phase)
-                _encode_side(staging, side, out, tile, 256 * block + 128 * side, G)
-                barrier()  # one thread arrives for all four warps
-                mbarrier.arrive(staging.emptied.index(side))
-            phase ^= 1
+def encode(staging: Staging, out: gl.tensor, G: gl.constexpr) -> None:
+    side, phase = 0, 0
+    mbarrier.wait(staging.filled.index(side), phase)
+    tile = work.read(staging.notices.index(side))
+    while tile[2] > 0:
+        _encode_side(staging, side, out, tile, 256 * tile[3] + 128 * side, G)
+        barrier()  # one thread arrives for all four warps
+        mbarrier.arrive(staging.emptied.index(side))
+        side, phase = side ^ 1, phase ^ side
+        mbarrier.wait(staging.filled.index(side), phase)
+        tile = work.read(staging.notices.index(side))
+    ptx.leave()

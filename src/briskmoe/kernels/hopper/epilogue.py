@@ -97,7 +97,7 @@ def store_results(
     first_row: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    expert, start, count = tile
+    expert, start, count, _ = tile
     TOKENS: gl.constexpr = results.shape[0]
     LAYOUT: gl.constexpr = results.type.layout
     if G.weighted:

@@ -15,6 +15,7 @@ LEAST_STAGES = 3
 MOST_ATOMIC_SLOTS = 16  # of a token; each adds a 16-bit rounding, and more would pass the error bound
 _MOST_INT8_BLOCK_M = 128  # the encoder takes registers from the consumers
 _L2_BYTES_FOR_SUMS = 16 << 20
+_L2_BYTES_FOR_RESULTS = 44 << 20
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
 
 
@@ -126,6 +127,22 @@ def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     return min(
         counts, key=lambda count: weights / chunk_tokens(spec, call, plan, count) + count * intermediate
     )
+
+
+def reads_weights_once(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
+    """Whether most experts have one pipelined tile. Their weights should then leave L2 to the activations."""
+    return call.slots_per_expert(spec.up.experts) <= plan.up.tile.block_m
+
+
+def keeps_results_in_l2(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
+    """Whether the slots' results can be written, summed and dropped without reaching memory."""
+    size = call.slots / call.ranks(spec.up.experts) * spec.down.rows * (1 if plan.int8_results else 2)
+    return reads_weights_once(spec, call, plan) and not plan.atomic and size <= _L2_BYTES_FOR_RESULTS
+
+
+def expert_tiles(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
+    """1 if nearly every expert has one pipelined tile, else 0."""
+    return int(call.slots_per_expert(spec.up.experts) >= 3 and reads_weights_once(spec, call, plan))
 
 
 def sweep_blocks(stack: StackSpec, call: CallSpec) -> int:

@@ -6,15 +6,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from briskmoe.kernels.common.slots import await_inputs
-from briskmoe.kernels.hopper import audit
+from briskmoe.kernels.hopper import audit, ptx
 from briskmoe.kernels.hopper.consumer import consume
 from briskmoe.kernels.hopper.encoder import allocate_staging, encode
-from briskmoe.kernels.hopper.ring import allocate, produce, row_blocks
+from briskmoe.kernels.hopper.ring import allocate, produce
+from briskmoe.kernels.hopper.work import row_blocks
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import Gemm, Target
 
 _UNSWIZZLED = gl.NVMMASharedLayout(0, 32, rank=3)
+_PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 
 
 class PipelinedGemm:
@@ -22,6 +24,7 @@ class PipelinedGemm:
         aligned = "source.data", *WEIGHTS, "order", "out"
         self.kernel = Kernel(_pipelined, gemm, target, aligned=aligned, audit=audit.faults)
         self.box = [16, gemm.tile.block_k * gemm.stack.bits // 256, 128]
+        self.copies_scales = not gemm.stack.format.has_blocks  # the producer gathers those of blocks
         self.blocks, self.is_weighted = row_blocks(gemm), gemm.weighted
 
     def __call__(
@@ -31,38 +34,70 @@ class PipelinedGemm:
         routing: Routing | None,
         order: Order,
         out: torch.Tensor,
+        expert_tiles: int = 0,
     ) -> None:
+        """`expert_tiles` is how many tiles each expert probably has, or 0 if that is not known."""
         experts, fragments, units, words = stack.codes.shape
         spanned = (experts - 1) * stack.codes.stride(0) // (units * words) + fragments  # a slab is a view
         shape, strides = [spanned, units, words], [units * words, words, 1]
         codes = TensorDescriptor(stack.codes, shape, strides, self.box, _UNSWIZZLED)
+        scales = (
+            _scales_of(stack.group_scale) if self.copies_scales and stack.group_scale is not None else None
+        )
         # Not the whole routing, or each type of ids and of map would compile these large kernels again.
         weights = routing.weights if routing and self.is_weighted else None
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.sm_count)
-        launch(self.kernel, (programs, 1), codes, source, stack, weights, order, out)
+        launch(self.kernel, (programs, 1), codes, scales, source, stack, weights, order, out, expert_tiles)
+
+
+def _scales_of(group_scale: torch.Tensor) -> TensorDescriptor:
+    """With a row for each fragment of each step."""
+    experts, steps, fragments, words = group_scale.shape
+    last_step = (experts - 1) * group_scale.stride(0) + (steps - 1) * group_scale.stride(1)
+    shape, layout = [last_step // words + fragments, words], gl.NVMMASharedLayout(0, 32, rank=2)
+    return TensorDescriptor(group_scale, shape, [words, 1], [16, words], layout)
+
+
+@gluon.jit
+def _prefetch_first_work(stack: PackedStack, expert_tiles: gl.tensor, G: gl.constexpr) -> None:
+    """Memory is idle during the sort, so each program fetches the weights that it will probably start on."""
+    FRAGS: gl.constexpr = G.stack.rows // 16
+    WORDS: gl.constexpr = (G.stack.columns + 127) // 128 * 64 * G.stack.bits  # of a fragment
+    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    expert = gl.program_id(0) // (row_blocks(G) * expert_tiles)
+    frag = gl.program_id(0) % row_blocks(G) * 16 + thread
+    address = stack.codes + (expert * FRAGS + frag).to(gl.int64) * WORDS
+    exists = (thread < 16) & (frag < FRAGS) & (expert < G.stack.experts)
+    ptx.prefetch_bytes(address, min(4 * WORDS, _PREFETCHED_BYTES), exists)
 
 
 @gluon.jit
 def _pipelined(
     codes: gl.tensor,
+    scales: gl.tensor,
     source: Activations,
     stack: PackedStack,
     weights: gl.tensor,
     order: Order,
     out: gl.tensor,
+    expert_tiles: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 and G.precision == "a16" else 224
+    CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 else 224
     staging = allocate_staging(G) if G.output_precision == "int8" else ()
-    ring = allocate(codes, source, G)
+    ring = allocate(codes, scales, source, G)
+    if G.evicts_weights:
+        ptx.evict_tiles_first()
+    if G.role == "up" and expert_tiles > 0:
+        _prefetch_first_work(stack, expert_tiles, G)
     await_inputs(G.dependent)
     if G.output_precision == "int8":
         gl.warp_specialize(
             [
                 (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
                 (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
-                (produce, (ring, codes, source, stack, weights, order, G)),
-                (encode, (staging, order, out, G)),
+                (produce, (ring, codes, scales, source, stack, weights, order, G)),
+                (encode, (staging, out, G)),
             ],
             [4, 4, 4],
             [200, 48, 64],
@@ -72,7 +107,7 @@ def _pipelined(
             [
                 (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
                 (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
-                (produce, (ring, codes, source, stack, weights, order, G)),
+                (produce, (ring, codes, scales, source, stack, weights, order, G)),
             ],
             [4, 4],
             [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],

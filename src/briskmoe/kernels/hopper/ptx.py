@@ -5,6 +5,9 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.common.ptx import keep_order as keep_order
 from briskmoe.kernels.common.ptx import prefetch_line as prefetch_line
+from briskmoe.kernels.runtime import tile_eviction
+
+_EVICTION_MARK = gl.constexpr(tile_eviction.MARK)
 
 
 @gluon.constexpr_function
@@ -58,6 +61,12 @@ def prefetch_bytes(address: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None
 
 
 @gluon.jit
+def evict_tiles_first() -> None:
+    """Holds for all of the kernel's TMA loads."""
+    gl.inline_asm_elementwise(_EVICTION_MARK, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def compute_now(words: gl.tuple) -> None:
     """Makes ptxas compute `words` here, through an exit that depends on them and is never taken."""
     folded = words[0]
@@ -69,9 +78,36 @@ def compute_now(words: gl.tuple) -> None:
 
 
 @gluon.jit
+def opaque(value: gl.tensor) -> gl.tensor:
+    """What is computed from it stays in its loop, where it takes no registers for long."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def exit_where(condition: gl.tensor) -> None:
     text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p exit; }"
     gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def leave() -> None:
+    """Ends a partition of `warp_specialize`. To return, it would keep the others' constants in registers."""
+    gl.inline_asm_elementwise("exit;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def count_warp(counter: gl.tensor, lane: gl.tensor) -> None:
+    """Adds 1 for each warp, after its stores."""
+    text: gl.constexpr = """{ .reg .pred p; setp.eq.b32 p, $2, 0; bar.warp.sync -1;
+        @p red.release.gpu.global.add.u32 [$1], 1; }"""
+    gl.inline_asm_elementwise(text, "=r,l,r", [counter, lane], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def await_count(counter: gl.tensor, count: gl.tensor) -> None:
+    text: gl.constexpr = """{ .reg .pred p; again: ld.acquire.gpu.global.u32 $0, [$1]; setp.lt.u32 p, $0, $2;
+        @p nanosleep.u32 200; @p bra again; bar.warp.sync -1; }"""
+    gl.inline_asm_elementwise(text, "=&r,l,r", [counter, count], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -92,6 +128,16 @@ def mma(a: gl.tuple, b: gl.tuple, c: gl.tuple) -> gl.tuple:
 def ballot(condition: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
     return gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def warp_max(value: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("redux.sync.max.s32 $0, $1, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def warp_sum(value: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("redux.sync.add.s32 $0, $1, -1;", "=r,r", [value], gl.int32, False, 1)
 
 
 @gluon.jit

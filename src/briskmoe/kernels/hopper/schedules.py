@@ -43,11 +43,12 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
     slabs = limits.slab_count(spec, call, plan)
     width, inter = spec.down.rows // slabs, spec.up.outputs
     up_gemm, down_gemm = gemms_of(spec, call, plan, target)
-    up = PipelinedGemm(up_gemm, target)
+    up = PipelinedGemm(replace(up_gemm, evicts_weights=limits.reads_weights_once(spec, call, plan)), target)
+    in_l2, expert_tiles = limits.keeps_results_in_l2(spec, call, plan), limits.expert_tiles(spec, call, plan)
     if plan.atomic:
         sweep = limits.sweep_blocks(spec.down, call)
         down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, sweep=sweep)
-    down_gemm = replace(down_gemm, output_precision=limits.output_of(plan))
+    down_gemm = replace(down_gemm, output_precision=limits.output_of(plan), evicts_weights=in_l2)
     down = PipelinedGemm(replace(down_gemm, slab=width if slabs > 1 else 0), target)
     is_read_after_a_sum = plan.atomic or (slabs > 1 and plan.down.precision == "a16")
 
@@ -61,7 +62,7 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
             hidden = Activations(out.view(torch.bfloat16).view(-1)[: slots * inter].view(slots, inter))
         else:
             hidden = Activations(out.new_empty((slots, inter), dtype=torch.bfloat16))
-        up(x, layer.up, routing, order, hidden.data)
+        up(x, layer.up, routing, order, hidden.data, expert_tiles)
         del x  # its memory can hold the results
         if plan.down.precision == "a8":  # one scale for a whole row, which no tile of the up GEMM knows
             filled = order.tile_count[1:] if routing.expert_map is not None else None
@@ -72,7 +73,7 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
             columns = out[:, first:] if first else out
-            combine(results, routing, order, columns, spec, target, is_int8=plan.int8_results)
+            combine(results, routing, order, columns, spec, target, is_int8=plan.int8_results, discards=in_l2)
 
     return in_chunks(run, chunk_tokens(spec, call, plan, slabs))
 

@@ -1,17 +1,29 @@
-"""One step of a consumer's tile. Each warp decodes one fragment while the tensor cores have the other.
+"""The steps of a consumer's tile. Each warp decodes one fragment while the tensor cores have the other.
 
-A step's state is (first fragment, second fragment, the first's decoded weights, stage, phase). A fragment is
-(its sums for each piece of the tile, the scale that they are relative to). Every step waits for its MMAs,
-because ptxas serializes all wgmma if one is in flight across the loop's back edge.
+A fragment is (its sums for each piece of the tile, the scale that they are relative to).
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
 
 from briskmoe.kernels.hopper import ptx
 from briskmoe.kernels.hopper.operand import as_matrix, block_scales, decode_frag, load_frag
-from briskmoe.kernels.hopper.ring import Ring, advance, members_of, piece_count, piece_size, piece_start
+from briskmoe.kernels.hopper.ring import (
+    Ring,
+    advance,
+    members_of,
+    piece_count,
+    piece_size,
+    piece_start,
+    previous,
+    ring_steps,
+)
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
@@ -19,6 +31,29 @@ from briskmoe.specs import Gemm
 @gluon.constexpr_function
 def _parts(gemm: Gemm) -> int:
     return gemm.tile.block_k // (128 if gemm.precision == "a8" else 64)
+
+
+@gluon.constexpr_function
+def _widest(gemm: Gemm) -> int:
+    return 128 if gemm.output_precision == "int8" else 160
+
+
+@gluon.constexpr_function
+def _is_full(gemm: Gemm, width: int) -> bool:
+    """Whether decoding to 16 bits leaves no register to spare."""
+    return width == _widest(gemm) and gemm.precision == "a16" and gemm.stack.bits < 16
+
+
+@gluon.constexpr_function
+def _drains(gemm: Gemm, width: int) -> bool:
+    """Whether each step waits for all its MMAs, because ptxas would otherwise serialize them.
+
+    It does if sums are rescaled. And a width that does not drain takes 16 registers from all the others.
+    """
+    block_m = gemm.tile.block_m
+    rescales = gemm.stack.format.has_blocks and gemm.precision == "a8"
+    is_tight = block_m > (64 if gemm.output_precision == "int8" else 128)
+    return rescales or _is_full(gemm, block_m) or (is_tight and width < block_m)
 
 
 @gluon.jit
@@ -65,7 +100,7 @@ def release(ring: Ring, stage: gl.tensor, is_held: gl.tensor) -> None:
 
 
 @gluon.jit
-def in_units_of_step(
+def _in_units_of_step(
     frag: gl.tuple, ring: Ring, stage: gl.tensor, FRAG: gl.constexpr, SIDE: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
     """FP8 sums are kept in units of the latest block's scale, which saves a second accumulator."""
@@ -77,60 +112,69 @@ def in_units_of_step(
 
 
 @gluon.jit
-def multiply_step(
-    state: gl.tuple,
+def multiply_tile(
+    empty: gl.tuple,
     ring: Ring,
-    has_previous: gl.tensor,
-    IS_LAST: gl.constexpr,
+    stage: gl.tensor,
+    phase: gl.tensor,
     WIDTH: gl.constexpr,
     SIDE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """After a tile's last step, all of its stages but that one have been released."""
+    """Both fragments, and the next stage and phase. The first stage is filled; the last is not released."""
     # 4-bit weights are bound by decoding, so their loads and barriers go where decoding does not wait.
-    # Wider ones leave no registers to load ahead, and few stages, so each is released early.
-    AHEAD: gl.constexpr = G.stack.bits == 4
+    # Wider weights leave no registers to load ahead, and few stages, so each is released early.
+    AHEAD: gl.constexpr = G.stack.bits == 4 and not _is_full(G, WIDTH)
+    DRAINS: gl.constexpr = _drains(G, WIDTH)
+    RELEASES_EARLY: gl.constexpr = DRAINS and not AHEAD
     PIECES: gl.constexpr = piece_count(WIDTH)
-    first, second, decoded, stage, phase = state
-    following, following_phase = advance(stage, phase, G)
-    second_pending = ()
-    for part in gl.static_range(_parts(G)):
-        if AHEAD:
-            loaded = load_frag(ring, stage, 1, part, SIDE, G)
-        first_pending = _start_mmas(as_matrix(decoded, G), ring, stage, first[0], WIDTH, part)
-        if not AHEAD:
+    STEPS: gl.constexpr = ring_steps(G)
+    PARTS: gl.constexpr = _parts(G)
+    decoded = decode_frag(load_frag(ring, stage, 0, 0, SIDE, G), 0, G)
+    first, second = _in_units_of_step(empty, ring, stage, 0, SIDE, G), empty
+    second_pending = [warpgroup_mma_init(each) for each in empty[0]]
+    for step in range(STEPS):
+        following, following_phase = advance(stage, phase, G)
+        has_next = step < STEPS - 1
+        for part in gl.static_range(PARTS):
+            if AHEAD:
+                loaded = load_frag(ring, stage, 1, part, SIDE, G)
+            first_pending = _start_mmas(as_matrix(decoded, G), ring, stage, first[0], WIDTH, part)
+            if AHEAD and part + 1 < PARTS:
+                ahead = load_frag(ring, stage, 0, part + 1, SIDE, G)
             ptx.keep_order()
-        elif part + 1 < _parts(G):
-            ahead = load_frag(ring, stage, 0, part + 1, SIDE, G)
-            ptx.keep_order()
-        else:
-            release(ring, gl.where(stage == 0, G.tile.stages, stage) - 1, has_previous)
-            if IS_LAST:
-                ptx.keep_order()
+            if part > 0 or not DRAINS:
+                second = (_await_sums(second_pending, PIECES), second[1])
+            if STEPS > 1 and not RELEASES_EARLY and part == (PARTS - 1 if AHEAD else 0):
+                release(ring, previous(stage, G), step > 0)
+            if STEPS > 1 and AHEAD and part + 1 == PARTS:  # the last step loads its own stage, for nothing
+                mbarrier.wait(ring.filled.index(following), following_phase, pred=has_next)
+                ahead = load_frag(ring, gl.where(has_next, following, stage), 0, 0, SIDE, G)
+            if part == 0:
+                second = _in_units_of_step(second, ring, stage, 1, SIDE, G)
+            if not AHEAD:
+                loaded = load_frag(ring, stage, 1, part, SIDE, G)
+            weights = as_matrix(decode_frag(loaded, part, G), G)
+            second_pending = _start_mmas(weights, ring, stage, second[0], WIDTH, part)
+            first = (_await_sums(first_pending, PIECES), first[1])
+            if part + 1 < PARTS:
+                decoded = decode_frag(
+                    ahead if AHEAD else load_frag(ring, stage, 0, part + 1, SIDE, G), part + 1, G
+                )
+        if STEPS > 1 and has_next:
+            if AHEAD:
+                decoded = decode_frag(ahead, 0, G)
             else:
                 mbarrier.wait(ring.filled.index(following), following_phase)
-                ahead = load_frag(ring, following, 0, 0, SIDE, G)
-        if part == 0:
-            second = in_units_of_step(second, ring, stage, 1, SIDE, G)
-        else:
-            second = (_await_sums(second_pending, PIECES), second[1])
-        if not AHEAD:
-            loaded = load_frag(ring, stage, 1, part, SIDE, G)
-        weights = as_matrix(decode_frag(loaded, part, G), G)
-        second_pending = _start_mmas(weights, ring, stage, second[0], WIDTH, part)
-        first = (_await_sums(first_pending, PIECES), first[1])
-        if part + 1 < _parts(G):
-            if not AHEAD:
-                ahead = load_frag(ring, stage, 0, part + 1, SIDE, G)
-            decoded = decode_frag(ahead, part + 1, G)
-        elif not IS_LAST:
-            if not AHEAD:
-                mbarrier.wait(ring.filled.index(following), following_phase)
-                first = in_units_of_step(first, ring, following, 0, SIDE, G)
-                ahead = load_frag(ring, following, 0, 0, SIDE, G)
-            decoded = decode_frag(ahead, 0, G)
+                decoded = decode_frag(load_frag(ring, following, 0, 0, SIDE, G), 0, G)
+                first = _in_units_of_step(first, ring, following, 0, SIDE, G)
+        if DRAINS:
             ptx.keep_order()
-    second = (_await_sums(second_pending, 0), second[1])
-    if not AHEAD and not IS_LAST:
-        release(ring, stage, True)
-    return first, second, decoded, following, following_phase
+            second = (_await_sums(second_pending, 0), second[1])
+        if STEPS > 1 and RELEASES_EARLY:
+            release(ring, stage, has_next)
+        stage, phase = following, following_phase
+    if not DRAINS:
+        second = (_await_sums(second_pending, 0), second[1])
+        ptx.keep_order()
+    return first, second, stage, phase

@@ -20,6 +20,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import CacheManager, get_cache_key, get_cache_manager
 
 from briskmoe.kernels.runtime import source_digest
+from briskmoe.kernels.runtime.tile_eviction import honouring_marks
 
 Start = Callable[[tuple[int, int], int, tuple[Any, ...]], None]  # grid, stream, arguments
 Audit = Callable[[str], list[str]]  # the faults in a SASS listing
@@ -61,7 +62,8 @@ class Variant:
     def compile(self) -> CompiledKernel:
         if not self.is_cached():
             self._cache_entry().put_group(f"{self.name}.json", {})  # Triton would trust a damaged entry
-        compiled = triton.compile(self._source(), self._target(), self.options)
+        with honouring_marks():
+            compiled = triton.compile(self._source(), self._target(), self.options)
         if not self.is_cached():
             if self.audit and (faults := self.audit(dump_cubin(compiled, "-sass"))):
                 raise RuntimeError(
