@@ -72,6 +72,7 @@ def test_in_kernels(kernel_device, name, tokens):
     [
         pytest.param("qwen", 1, marks=pytest.mark.sanitizer),
         ("deepseek", 1),
+        ("qwen", 2),
         ("qwen", 7),
         ("deepseek", 11),
         ("qwen", 33),

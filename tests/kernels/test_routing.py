@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from briskmoe.kernels.families import BLOCK_FAMILIES
 from briskmoe.specs import RoutingRule
 from support import oracle
 from support.layers import seeded
-from support.rig import DEVICE, ON_GPU, route_with_kernel
+from support.rig import DEVICE, MAIN, ON_GPU, route_with_kernel
 
 pytestmark = [pytest.mark.gpu] * ON_GPU
 
@@ -53,6 +54,29 @@ def test_ties_go_to_the_lower_id(name):
     logits, bias, rule = make(name, 5)
     logits[0] = 0
     check(logits.round().abs().bfloat16(), bias, rule)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("experts", "biased", "rule"),
+    [
+        pytest.param(256, True, RoutingRule(8, "sigmoid", 8, 4, scale=2.5), marks=pytest.mark.sanitizer),
+        (160, False, RoutingRule(6, "sigmoid", 5, 2, renormalize=False)),
+        (128, True, RoutingRule(1, "sigmoid", 4, 1)),
+        (65, False, RoutingRule(16, "sigmoid")),
+        *(RULES[name] for name in ("sigmoid_257", "deepseek_v4")),
+    ],
+)
+def test_a_thread_for_each_expert_chooses_as_one_warp_does(experts, biased, rule):
+    if not (faster := BLOCK_FAMILIES["hopper"].top_k(rule, experts, 64, MAIN.target)):
+        pytest.skip("the kernel is Hopper's")
+    logits = torch.randn(64, experts, **seeded(0))
+    logits[:32] = logits[:32].round()  # many ties
+    logits[0], logits[1], logits[2], logits[3] = 0, torch.nan, -torch.inf, torch.inf
+    logits[4, ::2], logits[40, -20:] = torch.nan, logits[40, -20:] + 9  # the best are in the last warp
+    bias = torch.randint(3, (experts,), **seeded(1)) / 4 - 1 if biased else None
+    got, want = route_with_kernel(logits, bias, rule, faster), route_with_kernel(logits, bias, rule)
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def test_sqrtsoftplus_is_accurate_far_from_zero():

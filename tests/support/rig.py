@@ -138,7 +138,7 @@ def narrowest(plans):
     return min(plans, key=lambda plan: sum(_BITS[precision] for precision in precisions_of(plan)))
 
 
-def route_with_kernel(logits, bias, rule):
+def route_with_kernel(logits, bias, rule, run_route=run_route):
     """Weights and ids, on the CPU."""
     shape = (len(logits), rule.top_k + rule.shared_experts)
     weights = torch.full(shape, float("nan"), device=DEVICE)

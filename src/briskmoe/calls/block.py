@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,11 @@ class RouterTensors(NamedTuple):
     shared_gate: torch.Tensor | None  # [H]
 
 
-Routed = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # weights, ids, and the shared gate [T, 1]
+class Routed(NamedTuple):
+    weights: torch.Tensor
+    ids: torch.Tensor
+    gate: torch.Tensor | None  # [T, 1], of the shared expert
+    counter: Any = None  # from kernels, for a `BlockSchedule`
 
 
 def run_block(
@@ -43,21 +47,21 @@ def run_block(
     """The result, and the routing's weights and ids. Each pair is the routed, then the shared."""
     x, (experts, shared) = dispatch.aligned(x), layers
     if shared is None:
-        weights, ids, _ = route_hidden(x, router, rule, options[0].invariant)
+        weights, ids, *_ = route_hidden(x, router, rule, options[0].invariant)
         return dispatch.moe(experts, Batch(x, weights, ids, out, None, expert_map), options[0]), weights, ids
     if fused := _fused_schedule(x, rule, experts, shared, expert_map, options[0]):
-        weights, ids, gate = route_hidden(x, router, rule, invariant=False)
+        weights, ids, gate, counter = route_hidden(x, router, rule, invariant=False)
         result = dispatch.result_for(out, (x, expert_map), x.shape, x.dtype)
         mapping = None if expert_map is None else expert_map.contiguous()
         with dispatch.current(x.device):
-            fused(experts, shared, Batch(x, weights, ids, result, None, mapping), gate)
+            fused(experts, shared, Batch(x, weights, ids, result, None, mapping), gate, counter)
         return dispatch.deliver(result, out), weights, ids
     with _side_stream(x.device) as aside:
         with aside:
             first = x.new_zeros((len(x), 1), dtype=torch.int32)
             batch = Batch(x, torch.ones_like(first, dtype=torch.float32), first, None)
             from_shared = dispatch.moe(shared, batch, options[1])
-        weights, ids, gate = route_hidden(x, router, rule, options[0].invariant)
+        weights, ids, gate, _ = route_hidden(x, router, rule, options[0].invariant)
         routed = dispatch.moe(experts, Batch(x, weights, ids, None, None, expert_map), options[0])
     result = routed if out is None else out.detach()
     if gate is None:
@@ -93,7 +97,7 @@ def fused_launches(experts: Layer, shared: Layer, call: CallSpec, plan: Plan, ta
         if fused := block_schedule_of(experts.spec, shared.spec, call, plan, target):
             batch = Batch.of_spec(experts.spec, call, call.bucket)
             for gate in (None, batch.weights.new_empty((call.bucket, 1))):
-                fused(on_meta(experts), on_meta(shared), batch, gate)
+                fused(on_meta(experts), on_meta(shared), batch, gate, batch.x.new_empty(1, dtype=torch.int32))
     return launches
 
 
@@ -104,8 +108,10 @@ def route_hidden(x: torch.Tensor, router: RouterTensors, rule: RoutingRule, inva
             return route_in_kernels(x, router, rule, invariant, target)
     if not invariant or len(x) < 2:
         return _route_in_torch(x, router, rule)
-    weights, ids, gates = zip(*(_route_in_torch(row, router, rule) for row in x.split(1)))
-    return torch.cat(weights), torch.cat(ids), None if router.shared_gate is None else torch.cat(gates)
+    weights, ids, gates, _ = zip(*(_route_in_torch(row, router, rule) for row in x.split(1)))
+    return Routed(
+        torch.cat(weights), torch.cat(ids), None if router.shared_gate is None else torch.cat(gates)
+    )
 
 
 def route_in_kernels(
@@ -116,15 +122,19 @@ def route_in_kernels(
 
     bias, logit_bias, gate_row = (each if each is None else dispatch.aligned(each) for each in router[1:])
     weight = dispatch.aligned(router.weight)
-    offered = (family.router_gemm(x, weight, target) for family in BLOCK_FAMILIES.values())
-    if not invariant and (faster := next(filter(None, offered), None)):
+    families = [] if invariant else BLOCK_FAMILIES.values()
+    if faster := next(filter(None, (each.router_gemm(x, weight, target) for each in families)), None):
         parts = faster(x, weight, gate_row, target)
     else:
         parts = router_logits(x, weight, gate_row, invariant, target)
     weights, ids = dispatch.empty_routing(x, rule.top_k + rule.shared_experts)
     gate = None if gate_row is None else x.new_empty((len(x), 1), dtype=torch.float32)
-    run_route(parts, bias, weights, ids, rule, target, logit_bias, gate)
-    return weights, ids, gate
+    top_k = next(
+        filter(None, (each.top_k(rule, len(weight), len(x), target) for each in families)), run_route
+    )
+    counter = ids.new_empty(1)
+    top_k(parts, bias, weights, ids, rule, target, logit_bias, gate, counter)
+    return Routed(weights, ids, gate, counter)
 
 
 def _route_in_torch(x: torch.Tensor, router: RouterTensors, rule: RoutingRule) -> Routed:
@@ -133,7 +143,7 @@ def _route_in_torch(x: torch.Tensor, router: RouterTensors, rule: RoutingRule) -
         logits = F.linear(x, router.weight.float())
         logits = logits if router.logit_bias is None else logits + router.logit_bias
         weights, ids = dispatch.route(logits, router.bias, rule)
-        return weights, ids, None if gate is None else F.linear(x, gate.float()[None]).sigmoid()
+        return Routed(weights, ids, None if gate is None else F.linear(x, gate.float()[None]).sigmoid())
 
 
 @contextlib.contextmanager

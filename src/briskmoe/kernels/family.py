@@ -6,14 +6,16 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
-from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target
+from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, StackSpec, Stage, Target
 
 Schedule = Callable[[Layer, Batch], None]  # fills `batch.out`, which has at least one row
 
-# The routed layer, a shared expert, a batch of 16-bit rows, and the shared expert's factor for each row.
-BlockSchedule = Callable[[Layer, Layer, Batch, torch.Tensor | None], None]
+# The routed layer, a shared expert, a batch of 16-bit rows, the shared expert's factor for each row,
+# and an int32 that the router sets to 0.
+BlockSchedule = Callable[[Layer, Layer, Batch, torch.Tensor | None, torch.Tensor], None]
 
 RouterGemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Target], torch.Tensor]
+TopK = Callable[..., None]
 
 
 class Layout(Protocol):
@@ -64,3 +66,6 @@ class BlockFamily(Protocol):
 
     def router_gemm(self, x: torch.Tensor, weight: torch.Tensor, target: Target) -> RouterGemm | None:
         """A faster `common.router_gemm.router_logits` for these operands, if it has one."""
+
+    def top_k(self, rule: RoutingRule, experts: int, tokens: int, target: Target) -> TopK | None:
+        """A faster `common.router.run_route` for this routing, if it has one."""

@@ -1,6 +1,7 @@
 """Router logits to expert ids and weights, one program to a token."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,12 +9,12 @@ import triton
 import triton.language as tl
 
 from briskmoe.kernels.common.ptx import prefetch_line
-from briskmoe.kernels.common.slots import await_inputs
+from briskmoe.kernels.common.slots import await_inputs, release_early
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import RoutingRule, Target
 
 _LOWEST = tl.constexpr(-3.4028234e38)
-_BARRED = tl.constexpr(-0x7F800000)  # the key of what may not be chosen, below that of `_LOWEST`
+BARRED = tl.constexpr(-0x7F800000)  # the key of what may not be chosen, below that of `_LOWEST`
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,15 @@ class _Router:
     padded_slots: int
 
 
+@functools.cache
+def _kernel(rule: RoutingRule, experts: int, parts: int, target: Target) -> Kernel:
+    sizes = map(
+        triton.next_power_of_2, (rule.groups, experts // rule.groups, rule.top_k + rule.shared_experts)
+    )
+    router = _Router(rule, experts, parts, target.dependent_launch, *sizes)
+    return Kernel(_route, router, target, warps=1 if experts <= 512 else 4)
+
+
 def run_route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -36,23 +46,17 @@ def run_route(
     target: Target,
     logit_bias: torch.Tensor | None = None,
     gate: torch.Tensor | None = None,
+    counter: torch.Tensor | None = None,
+    kernel_of: Callable[[RoutingRule, int, int, Target], Kernel] = _kernel,
 ) -> None:
     """All tensors are contiguous, and there is at least one token.
 
     `logits` is [T, E], or [T, parts, E] to be summed. With `gate`, one more column holds that gate's logit.
+    `counter` is set to 0, which saves a later kernel a launch.
     """
     parts, experts = logits.shape[1] if logits.dim() == 3 else 1, logits.shape[-1] - (gate is not None)
-    kernel = _kernel(rule, experts, parts, target)
-    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate)
-
-
-@functools.cache
-def _kernel(rule: RoutingRule, experts: int, parts: int, target: Target) -> Kernel:
-    sizes = map(
-        triton.next_power_of_2, (rule.groups, experts // rule.groups, rule.top_k + rule.shared_experts)
-    )
-    router = _Router(rule, experts, parts, target.dependent_launch, *sizes)
-    return Kernel(_route, router, target, warps=1 if experts <= 512 else 4)
+    kernel = kernel_of(rule, experts, parts, target)
+    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate, counter)
 
 
 @triton.jit
@@ -66,6 +70,11 @@ def _key_of(values: tl.tensor) -> tl.tensor:
 def _value_of(keys: tl.tensor) -> tl.tensor:
     magnitude = tl.abs(keys).to(tl.float32, bitcast=True)
     return tl.where(keys < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def key_of_sum(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return _key_of(_value_of(first) + _value_of(second))
 
 
 @triton.jit
@@ -88,15 +97,15 @@ def _keep_best_groups(rank: tl.tensor, BY_TWO: tl.constexpr, R: tl.constexpr) ->
     if BY_TWO:
         is_best = rank == merit[:, None]
         second = tl.where(
-            tl.sum(is_best.to(tl.int32), 1) > 1, merit, tl.max(tl.where(is_best, _BARRED, rank), 1)
+            tl.sum(is_best.to(tl.int32), 1) > 1, merit, tl.max(tl.where(is_best, BARRED, rank), 1)
         )
-        merit = _key_of(_value_of(merit) + _value_of(second))
+        merit = key_of_sum(merit, second)
     group = tl.arange(0, R.padded_groups)
-    merit = tl.where(group < R.rule.groups, merit, _BARRED)
+    merit = tl.where(group < R.rule.groups, merit, BARRED)
     is_kept = group < 0
     for _ in range(R.rule.top_groups):
-        is_kept |= group == _first_best(tl.where(is_kept, _BARRED, merit), group)
-    return tl.where(is_kept[:, None], rank, _BARRED)
+        is_kept |= group == _first_best(tl.where(is_kept, BARRED, merit), group)
+    return tl.where(is_kept[:, None], rank, BARRED)
 
 
 @triton.jit
@@ -109,6 +118,57 @@ def _sum_of_parts(first: tl.tensor, exists: tl.tensor, PITCH: tl.constexpr, R: t
 
 
 @triton.jit
+def score_and_key(
+    logits: tl.tensor,
+    correction: tl.tensor,
+    logit_bias: tl.tensor,
+    gate: tl.tensor,
+    counter: tl.tensor,
+    expert: tl.tensor,
+    exists: tl.tensor,
+    R: tl.constexpr,
+) -> tl.tuple:
+    """Of each expert, for the program's token. It also waits, and stores `gate` and `counter`."""
+    token = tl.program_id(0).to(tl.int64)
+    if counter is not None:  # in a block, whose shared expert can start now
+        release_early(R.dependent)
+    PITCH: tl.constexpr = R.experts + (0 if gate is None else 1)
+    logits += token * (R.parts * PITCH)
+    if R.dependent and correction is not None:
+        prefetch_line(correction + tl.minimum(expert, R.experts - 1))
+    if R.dependent and logit_bias is not None:
+        prefetch_line(logit_bias + tl.minimum(expert, R.experts - 1))
+    await_inputs(R.dependent)
+    if counter is not None:
+        tl.store(counter, 0)
+    logit = _sum_of_parts(logits + expert, exists, PITCH, R)
+    if logit_bias is not None:
+        logit += tl.load(logit_bias + expert, exists, 0.0).to(tl.float32)
+    logit = tl.where(exists, logit, -float("inf"))
+    if gate is not None:
+        tl.store(gate + token, tl.sigmoid(_sum_of_parts(logits + R.experts, True, PITCH, R)))
+    if R.rule.scoring == "softmax":
+        score = tl.exp(logit - tl.max(logit))
+        score /= tl.sum(score)
+    elif R.rule.scoring == "sigmoid":
+        score = tl.sigmoid(logit)
+    else:
+        score = _sqrt_softplus(logit)
+    # Logits rank as their scores do, and do not round into ties.
+    rank = logit if correction is None else score + tl.load(correction + expert, exists, 0.0).to(tl.float32)
+    return score, tl.where(exists, _key_of(rank), BARRED)
+
+
+@triton.jit
+def weights_of(scores: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    """`scores` is 0 but for the chosen experts."""
+    if R.rule.renormalize:
+        total = tl.sum(scores)
+        scores /= tl.where(total == 0, 1.0, total)
+    return scores * R.rule.scale
+
+
+@triton.jit
 def _route(
     logits: tl.tensor,
     correction: tl.tensor,
@@ -116,6 +176,7 @@ def _route(
     weights: tl.tensor,
     ids: tl.tensor,
     gate: tl.tensor,
+    counter: tl.tensor,
     R: tl.constexpr,
 ) -> None:
     RULE: tl.constexpr = R.rule
@@ -124,29 +185,7 @@ def _route(
     group, member = tl.arange(0, R.padded_groups)[:, None], tl.arange(0, R.padded_group_size)[None, :]
     exists = (group < RULE.groups) & (member < GROUP_SIZE)
     expert = tl.where(exists, group * GROUP_SIZE + member, R.experts)
-    PITCH: tl.constexpr = R.experts + (0 if gate is None else 1)
-    logits += token * (R.parts * PITCH)
-    if R.dependent and correction is not None:
-        prefetch_line(correction + tl.minimum(expert, R.experts - 1))
-    if R.dependent and logit_bias is not None:
-        prefetch_line(logit_bias + tl.minimum(expert, R.experts - 1))
-    await_inputs(R.dependent)
-    logit = _sum_of_parts(logits + expert, exists, PITCH, R)
-    if logit_bias is not None:
-        logit += tl.load(logit_bias + expert, exists, 0.0).to(tl.float32)
-    logit = tl.where(exists, logit, -float("inf"))
-    if gate is not None:
-        tl.store(gate + token, tl.sigmoid(_sum_of_parts(logits + R.experts, True, PITCH, R)))
-    if RULE.scoring == "softmax":
-        score = tl.exp(logit - tl.max(logit))
-        score /= tl.sum(score)
-    elif RULE.scoring == "sigmoid":
-        score = tl.sigmoid(logit)
-    else:
-        score = _sqrt_softplus(logit)
-    # Logits rank as their scores do, and do not round into ties.
-    rank = logit if correction is None else score + tl.load(correction + expert, exists, 0.0).to(tl.float32)
-    rank = tl.where(exists, _key_of(rank), _BARRED)
+    score, rank = score_and_key(logits, correction, logit_bias, gate, counter, expert, exists, R)
     if RULE.top_groups < RULE.groups:
         rank = _keep_best_groups(rank, correction is not None and GROUP_SIZE > 1, R)
 
@@ -155,14 +194,11 @@ def _route(
     for choice in range(RULE.top_k):
         best = _first_best(rank, expert)
         chosen = tl.where(slot == choice, best, chosen)
-        rank = tl.where(expert == best, _BARRED, rank)
+        rank = tl.where(expert == best, BARRED, rank)
     is_routed = slot < RULE.top_k
     place = tl.where(is_routed, chosen // GROUP_SIZE * R.padded_group_size + chosen % GROUP_SIZE, 0)
     weight = tl.where(is_routed, tl.gather(tl.reshape(score, [score.numel]), place, 0), 0.0)
-    if RULE.renormalize:
-        total = tl.sum(weight)
-        weight /= tl.where(total == 0, 1.0, total)
     SLOTS: tl.constexpr = RULE.top_k + RULE.shared_experts
-    weight = tl.where(is_routed, weight * RULE.scale, RULE.shared_weight)
+    weight = tl.where(is_routed, weights_of(weight, R), RULE.shared_weight)
     tl.store(weights + token * SLOTS + slot, weight, slot < SLOTS)
     tl.store(ids + token * SLOTS + slot, chosen, slot < SLOTS)

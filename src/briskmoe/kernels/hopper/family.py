@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 
 from briskmoe.kernels.common import chunking
-from briskmoe.kernels.family import BlockSchedule, RouterGemm, Schedule
+from briskmoe.kernels.family import BlockSchedule, RouterGemm, Schedule, TopK
 from briskmoe.kernels.hopper import layout as layout
 from briskmoe.kernels.hopper import limits, rules
 from briskmoe.specs import (
@@ -16,6 +16,7 @@ from briskmoe.specs import (
     CallSpec,
     LayerSpec,
     Plan,
+    RoutingRule,
     Stage,
     Target,
     Tile,
@@ -102,9 +103,23 @@ def build_with_shared(
 
 
 def router_gemm(x: torch.Tensor, weight: torch.Tensor, target: Target) -> RouterGemm | None:
-    is_short = len(x) <= _MOST_SHARED_TOKENS and x.dtype == weight.dtype == torch.bfloat16
-    if not (is_short and target.arch == "sm_90" and target.dependent_launch):
+    if not (_is_short(len(x), target) and x.dtype == weight.dtype == torch.bfloat16):
         return None
     from briskmoe.kernels.hopper.router_gemm import router_logits
 
     return router_logits
+
+
+def top_k(rule: RoutingRule, experts: int, tokens: int, target: Target) -> TopK | None:
+    has_groups = rule.top_groups < rule.groups
+    # A softmax needs two more meetings of the warps, which take all that is gained.
+    fits = rule.scoring != "softmax" and 64 < experts <= 512 and rule.top_k <= 16 and not rule.shared_experts
+    if not (_is_short(tokens, target) and fits) or (has_groups and experts != 32 * rule.groups):
+        return None
+    from briskmoe.kernels.hopper.top_k import run_route
+
+    return run_route
+
+
+def _is_short(tokens: int, target: Target) -> bool:
+    return tokens <= _MOST_SHARED_TOKENS and target.arch == "sm_90" and target.dependent_launch

@@ -1,6 +1,12 @@
-"""A shared expert inside the launches of the streamed GEMMs, so that it adds none to a short batch."""
+"""A shared expert inside the launch of the streamed up GEMM, so that it adds none to a short batch.
+
+The launch's first programs are the shared up GEMM, which need not wait for the routing. Its last are the
+shared down GEMM, which waits until a counter says that the first have ended. Programs start in order, so
+those are running by then.
+"""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
@@ -10,121 +16,101 @@ from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.combine import combine_with_shared
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.family import BlockSchedule
-from briskmoe.kernels.hopper import limits, summing
-from briskmoe.kernels.hopper.layout import STEP, steps_of
-from briskmoe.kernels.hopper.streamed import ALIGNED, group_count, multiply_group, streamed_gemms
+from briskmoe.kernels.hopper import limits, ptx, streamed_rules, warp
+from briskmoe.kernels.hopper.streamed import (
+    ALIGNED,
+    StreamedGemm,
+    group_count,
+    multiply_group,
+    streamed_gemms,
+)
+from briskmoe.kernels.hopper.summing import SummingGemm
 from briskmoe.kernels.operands import WEIGHTS, Batch, Layer, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
-from briskmoe.specs import GROUPED, CallSpec, Gemm, LayerSpec, Plan, StackSpec, Target
+from briskmoe.specs import GROUPED, CallSpec, Gemm, LayerSpec, Plan, StackSpec, Target, Tile
 
-_ALIGNED = *ALIGNED, "shared_source", "shared_out", *(f"shared_{name}" for name in WEIGHTS)
+_ALIGNED = (
+    *ALIGNED,
+    "shared.hidden",
+    "shared.results",
+    *(f"{role}_{name}" for role in ("up", "down") for name in WEIGHTS),
+)
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _Gemms:
     routed: Gemm
-    shared: Gemm
+    up: Gemm
+    down: Gemm
+
+
+class _Shared(NamedTuple):
+    hidden: torch.Tensor
+    results: torch.Tensor
+    ended: torch.Tensor  # counts the warps that have stored their part of `hidden`
+    up_programs: int
+    down_programs: int
+    up_lines: int  # of the grid
 
 
 def build(
     spec: LayerSpec, shared_spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> BlockSchedule:
     up_gemm, down_gemm = streamed_gemms(spec, call, plan, target)
-    up = _GemmPair(up_gemm, _shared_up(up_gemm, shared_spec, call.bucket), target)
-    is_summing = plan.schedule in limits.SUMMING
-    down = None if is_summing else _GemmPair(down_gemm, _like(down_gemm, shared_spec.down), target)
-    sums = [
-        _summing_kernel(down_gemm, shared_spec.down, call.bucket, is_gated, target)
-        for is_gated in (False, True)
-        if is_summing
-    ]
+    gemms = _gemms(up_gemm, shared_spec, call.bucket)
+    registers = max(
+        limits.registers_needed(each.stack, each.tile, 0) for each in (up_gemm, gemms.up, gemms.down)
+    )
+    up = Kernel(_by_expert, gemms, target, up_gemm.tile.warps, 1, registers, _ALIGNED)
+    down, summing = StreamedGemm(down_gemm, target), SummingGemm(down_gemm, target)
+    blocks = cdiv(spec.up.rows, up_gemm.tile.block_n)
 
-    def run(layer: Layer, shared: Layer, batch: Batch, gate: torch.Tensor | None) -> None:
+    def run(
+        layer: Layer, shared: Layer, batch: Batch, gate: torch.Tensor | None, counter: torch.Tensor
+    ) -> None:
         x, out, tokens, routing, order = batch.x, batch.out, len(batch.x), batch.routing(), None
         if plan.path == GROUPED:
             order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
         hidden = x.new_empty((routing.slots, spec.up.outputs), dtype=torch.bfloat16)
-        shared_hidden = hidden.new_empty((tokens, shared_spec.up.outputs))
-        up((x, layer.up, routing, order, hidden), (x, shared.up, shared_hidden))
-        if down is None:
-            grid = tokens, cdiv(spec.down.rows, down_gemm.tile.block_n)
-            return launch(
-                sums[gate is not None],
-                grid,
-                hidden,
-                layer.down,
-                routing,
-                out,
-                shared_hidden,
-                shared.down,
-                gate,
-            )
-        results, shared_results = (
-            hidden.new_empty((rows, spec.down.rows)) for rows in (routing.slots, tokens)
-        )
-        down((hidden, layer.down, routing, order, results), (shared_hidden, shared.down, shared_results))
-        combine_with_shared(results, routing, shared_results, gate, out, spec, target)
+        up_programs, down_programs = [
+            cdiv(each.stack.rows, each.tile.block_n) * cdiv(tokens, each.tile.block_m)
+            for each in (gemms.up, gemms.down)
+        ]
+        its_hidden, its_results = (hidden.new_empty((tokens, each.outputs)) for each in shared_spec.stacks)
+        up_lines = cdiv(up_programs, blocks)
+        its = _Shared(its_hidden, its_results, counter, up_programs, down_programs, up_lines)
+        grid = blocks, up_lines + group_count(routing, order) + cdiv(down_programs, blocks)
+        launch(up, grid, x, layer.up, routing, order, hidden, shared.up, shared.down, its, tokens)
+        if plan.schedule in limits.SUMMING:
+            return summing(hidden, layer.down, routing, out, its.results, gate)
+        results = hidden.new_empty((routing.slots, spec.down.rows))
+        down(hidden, layer.down, routing, order, results)
+        combine_with_shared(results, routing, its.results, gate, out, spec, target)
 
     return run
 
 
-def _like(routed: Gemm, stack: StackSpec) -> Gemm:
-    """With the same warps, and no more bytes in flight."""
-    tile = routed.tile
-    stages = min(max(tile.stages * routed.stack.bits // stack.bits, 1), cdiv(steps_of(stack), tile.split_k))
-    return replace(
-        routed,
-        stack=stack,
-        tile=replace(tile, block_k=STEP, stages=stages),
-        top_k=1,
-        capacity=0,
-        weighted=False,
-        is_shared=True,
-    )
+def _gemms(routed: Gemm, spec: LayerSpec, bucket: int) -> _Gemms:
+    def shared(role: str, stack: StackSpec, tile: Tile) -> Gemm:
+        return Gemm(role, stack, routed.path, "a16", tile, routed.dependent, is_shared=True)
+
+    up = shared("up", spec.up, streamed_rules.shared_up(spec.up, bucket, routed.stack, routed.tile))
+    down = shared("down", spec.down, streamed_rules.shared_down(spec.down, bucket, routed.tile))
+    return _Gemms(routed, replace(up, activation=spec.activation), down)
 
 
-def _shared_up(routed: Gemm, spec: LayerSpec, bucket: int) -> Gemm:
-    gemm = replace(_like(routed, spec.up), activation=spec.activation)
-    if bucket <= gemm.tile.block_m:
-        return gemm
-    # All tokens choose this expert, so its tile is wide. That leaves fewer registers for the weights.
-    block_m, stages = (2, gemm.tile.stages) if bucket == 2 else (8, min(gemm.tile.stages, 2))
-    return replace(gemm, tile=replace(gemm.tile, block_m=block_m, stages=stages))
-
-
-def _summing_kernel(routed: Gemm, stack: StackSpec, bucket: int, is_gated: bool, target: Target) -> Kernel:
-    shared, tile = _like(routed, stack), routed.tile
-    shared = replace(shared, tile=replace(shared.tile, stages=min(shared.tile.stages, 2)), weighted=is_gated)
-    # The shared expert's first round is held through all the others.
-    held = shared.tile.stages * (tile.block_n // 16 * tile.split_k // tile.warps) * (2 * stack.bits + 4)
-    registers = limits.registers_needed(routed.stack, tile, routed.top_k, held)
-    # A program of a second wave would load its weights only after the up GEMM, so squeeze them into one.
-    in_one_wave = limits.most_registers(tile.warps * cdiv(routed.stack.rows, tile.block_n * target.sm_count))
-    if bucket == 1 and in_one_wave >= 0.75 * registers:
-        registers = min(registers, in_one_wave)
-    return Kernel(_by_token, _Pair(routed, shared), target, tile.warps, 1, registers, _ALIGNED)
-
-
-class _GemmPair:
-    def __init__(self, routed: Gemm, shared: Gemm, target: Target) -> None:
-        registers = max(limits.registers_needed(each.stack, each.tile, 0) for each in (routed, shared))
-        self.kernel = Kernel(
-            _by_expert, _Pair(routed, shared), target, routed.tile.warps, 1, registers, _ALIGNED
-        )
-        self.block_m = shared.tile.block_m
-        self.blocks, self.shared_blocks = (
-            cdiv(each.stack.rows, each.tile.block_n) for each in (routed, shared)
-        )
-
-    def __call__(
-        self,
-        routed: tuple[torch.Tensor, PackedStack, Routing, Order | None, torch.Tensor],
-        shared: tuple[torch.Tensor, PackedStack, torch.Tensor],
-    ) -> None:
-        tokens = shared[2].shape[0]
-        shared_lines = cdiv(self.shared_blocks * cdiv(tokens, self.block_m), self.blocks)
-        grid = self.blocks, shared_lines + group_count(routed[2], routed[3])
-        launch(self.kernel, grid, *routed, *shared, tokens, shared_lines)
+@gluon.jit
+def _multiply_shared(
+    source: gl.tensor,
+    stack: PackedStack,
+    out: gl.tensor,
+    tokens: gl.tensor,
+    program: gl.tensor,
+    after: gl.tuple,
+    G: gl.constexpr,
+) -> None:
+    BLOCKS: gl.constexpr = (G.stack.rows + G.tile.block_n - 1) // G.tile.block_n
+    multiply_group(source, stack, None, None, out, tokens, program % BLOCKS, program // BLOCKS, after, G)
 
 
 @gluon.jit
@@ -134,55 +120,25 @@ def _by_expert(
     routing: Routing,
     order: Order,
     out: gl.tensor,
-    shared_source: gl.tensor,
-    shared_stack: PackedStack,
-    shared_out: gl.tensor,
+    up_stack: PackedStack,
+    down_stack: PackedStack,
+    shared: _Shared,
     tokens: gl.tensor,
-    shared_lines: gl.tensor,
     P: gl.constexpr,
 ) -> None:
-    """The grid's first lines are the shared expert's, whose up GEMM need not wait for the routing."""
     ROUTED: gl.constexpr = P.routed
-    SHARED: gl.constexpr = P.shared
-    BLOCKS: gl.constexpr = (SHARED.stack.rows + SHARED.tile.block_n - 1) // SHARED.tile.block_n
-    block, line = gl.program_id(0), gl.program_id(1)
-    if line >= shared_lines:
-        multiply_group(source, stack, routing, order, out, tokens, block, line - shared_lines, ROUTED)
+    UP: gl.constexpr = P.up
+    DOWN: gl.constexpr = P.down
+    block, line, blocks = gl.program_id(0), gl.program_id(1), gl.num_programs(0)
+    program, from_last = line * blocks + block, (gl.num_programs(1) - 1 - line) * blocks + block
+    if program - block < shared.up_programs:
+        if program < shared.up_programs:
+            _multiply_shared(source, up_stack, shared.hidden, tokens, program, (), UP)
+            ptx.count_warp(shared.ended, warp.place(0, UP)[2])
+    elif from_last - block < shared.down_programs:
+        if from_last < shared.down_programs:
+            after = shared.ended, shared.up_programs * (UP.tile.warps // UP.tile.split_k)
+            _multiply_shared(shared.hidden, down_stack, shared.results, tokens, from_last, after, DOWN)
     else:
-        program = line * gl.num_programs(0) + block
-        if program // BLOCKS * SHARED.tile.block_m < tokens:
-            multiply_group(
-                shared_source,
-                shared_stack,
-                None,
-                None,
-                shared_out,
-                tokens,
-                program % BLOCKS,
-                program // BLOCKS,
-                SHARED,
-            )
-
-
-@gluon.jit
-def _by_token(
-    source: gl.tensor,
-    stack: PackedStack,
-    routing: Routing,
-    out: gl.tensor,
-    shared_source: gl.tensor,
-    shared_stack: PackedStack,
-    gate: gl.tensor,
-    P: gl.constexpr,
-) -> None:
-    ROUTED: gl.constexpr = P.routed
-    SHARED: gl.constexpr = P.shared
-    ROUND: gl.constexpr = SHARED.tile.stages * SHARED.tile.split_k
-    place = summing.start_token(ROUTED)
-    early = summing.load_round(shared_stack, None, gate, (), 0, place, SHARED)
-    sums = summing.add_routed(source, stack, routing, place, ROUTED)
-    sums = summing.add_round(shared_source, shared_stack, early, sums, place, SHARED)
-    for first in range(ROUND, summing.item_count(SHARED), ROUND):
-        loaded = summing.load_round(shared_stack, None, gate, (), first, place, SHARED)
-        sums = summing.add_round(shared_source, shared_stack, loaded, sums, place, SHARED)
-    summing.store_token(sums, out, place, ROUTED)
+        group = line - shared.up_lines
+        multiply_group(source, stack, routing, order, out, tokens, block, group, (), ROUTED)

@@ -110,7 +110,7 @@ def _by_expert(
     rows: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    multiply_group(source, stack, routing, order, out, rows, gl.program_id(0), gl.program_id(1), G)
+    multiply_group(source, stack, routing, order, out, rows, gl.program_id(0), gl.program_id(1), (), G)
 
 
 @gluon.jit
@@ -123,9 +123,13 @@ def multiply_group(
     rows: gl.tensor,
     row_block: gl.tensor,
     group: gl.tensor,
+    after: gl.tuple,
     G: gl.constexpr,
 ) -> None:
-    """Multiplies some rows of one expert with a few slots that chose it."""
+    """Multiplies some rows of one expert with a few slots that chose it.
+
+    If `source` comes from the same launch, `after` is a counter and the value at which it is complete.
+    """
     STAGES: gl.constexpr = G.tile.stages
     BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
     frags, part, lane = warp.place(row_block, G)
@@ -136,6 +140,8 @@ def multiply_group(
     elif G.role == "up" and not G.is_shared:
         if order is None and row_block == 0:
             ptx.prefetch_line(routing.ids + group)
+            if routing.expert_map is not None:
+                ptx.prefetch_line(routing.expert_map + gl.minimum(16 * lane, routing.mapped - 1))
         await_inputs(G.dependent)
     expert, slot = _group_of(routing, order, group, rows, lane, G)
     if expert >= 0:
@@ -155,6 +161,8 @@ def multiply_group(
                 )
             if G.role == "down":
                 await_inputs(G.dependent)
+                if len(after) and first == 0:
+                    ptx.await_count(after[0], after[1])
             for stage in gl.static_range(STAGES):
                 activations += (
                     [warp.load_activations(source, row, steps[stage][:2], lane, G) for row in source_rows],

@@ -4,6 +4,8 @@ A tile is described by the kilobytes that each warp loads at a time: enough to k
 enough for many warps to fit on an SM.
 """
 
+from dataclasses import replace
+
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.hopper.layout import STEP, steps_of
 from briskmoe.specs import CallSpec, StackSpec, Target, Tile
@@ -73,6 +75,28 @@ def dense(stack: StackSpec, rows: int, target: Target) -> list[Tile]:
     fragments = min(max(cdiv(stack.rows, 16 * target.sm_count), 2), 3)
     sizes = dict.fromkeys([min(rows, 32), 16])
     return [_tile(stack, tokens, count, 8, 8, 2) for tokens in sizes for count in (fragments, 5 - fragments)]
+
+
+def shared_up(stack: StackSpec, bucket: int, routed_stack: StackSpec, routed: Tile) -> Tile:
+    """With the warps of the routed up GEMM, and no more bytes in flight."""
+    stages = min(
+        max(routed.stages * routed_stack.bits // stack.bits, 1), cdiv(steps_of(stack), routed.split_k)
+    )
+    if bucket <= routed.block_m:
+        return replace(routed, stages=stages)
+    # All tokens choose this expert, so its tile is wide. That leaves fewer registers for the weights.
+    return (
+        replace(routed, block_m=2, stages=stages)
+        if bucket == 2
+        else replace(routed, block_m=8, stages=min(stages, 2))
+    )
+
+
+def shared_down(stack: StackSpec, bucket: int, routed: Tile) -> Tile:
+    """With those warps too, and no more registers than they usually have."""
+    tokens, kilobytes = (bucket, 4) if bucket <= 2 else (8, min(stack.bits / 2, 4))
+    split = _split(routed.warps, cdiv(steps_of(stack), _steps_in(stack, kilobytes)))  # for a single round
+    return _tile(stack, tokens, 1, routed.warps, split, kilobytes)
 
 
 def _tile(stack: StackSpec, tokens: int, fragments: int, warps: int, split: int, kilobytes: float) -> Tile:

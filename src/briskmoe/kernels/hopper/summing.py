@@ -23,9 +23,18 @@ class SummingGemm:
         self.kernel = Kernel(_by_token, gemm, target, gemm.tile.warps, 1, registers, ALIGNED)
         self.blocks = cdiv(gemm.stack.rows, gemm.tile.block_n)
 
-    def __call__(self, source: torch.Tensor, stack: PackedStack, routing: Routing, out: torch.Tensor) -> None:
+    def __call__(
+        self,
+        source: torch.Tensor,
+        stack: PackedStack,
+        routing: Routing,
+        out: torch.Tensor,
+        shared: torch.Tensor | None = None,
+        gate: torch.Tensor | None = None,
+    ) -> None:
+        """Also adds each token's row of `shared`, times its `gate`."""
         # Tokens vary fastest, so those that share an expert read it together, and once from memory.
-        launch(self.kernel, (out.shape[0], self.blocks), source, stack, routing, out)
+        launch(self.kernel, (out.shape[0], self.blocks), source, stack, routing, shared, gate, out)
 
 
 @gluon.constexpr_function
@@ -34,50 +43,69 @@ def _decodes_early(gemm: Gemm) -> bool:
 
 
 @gluon.constexpr_function
-def item_count(gemm: Gemm) -> int:
+def _item_count(gemm: Gemm) -> int:
     """An item is a run of steps of one of a token's experts, as deep as the tile."""
     return gemm.top_k * -(-gemm.stack.columns // gemm.tile.block_k)
 
 
 @gluon.jit
 def _by_token(
-    source: gl.tensor, stack: PackedStack, routing: Routing, out: gl.tensor, G: gl.constexpr
+    source: gl.tensor,
+    stack: PackedStack,
+    routing: Routing,
+    shared: gl.tensor,
+    gate: gl.tensor,
+    out: gl.tensor,
+    G: gl.constexpr,
 ) -> None:
-    place = start_token(G)
-    store_token(add_routed(source, stack, routing, place, G), out, place, G)
-
-
-@gluon.jit
-def start_token(G: gl.constexpr) -> gl.tuple:
-    """The warp's `place` among the outputs of token `program_id(0)`."""
     release_early(G.dependent)
-    return warp.place(gl.program_id(1), G)
-
-
-@gluon.jit
-def add_routed(
-    source: gl.tensor, stack: PackedStack, routing: Routing, place: gl.tuple, G: gl.constexpr
-) -> gl.tuple:
-    sums, lane, local, count = warp.zeros(2 * len(place[0]), G), place[2], (), item_count(G)
+    place = warp.place(gl.program_id(1), G)
+    frags, part, lane = place
+    sums, local, count = warp.zeros(2 * len(frags), G), (), _item_count(G)
     if routing.expert_map is not None and G.top_k <= 32:  # only this rank's slots are items
         experts = local_expert(
             routing, gl.program_id(0) * G.top_k + gl.minimum(lane, G.top_k - 1), G.top_k, G.stack.experts
         )
         is_local = ptx.ballot((experts >= 0) & (lane < G.top_k))
-        # A token without any still takes a round, to wait.
-        count = warp.scalar(gl.maximum(ptx.count_bits(is_local), 1)) * (item_count(G) // G.top_k)
-        local = (gl.where(is_local == 0, 0, ptx.nth_bit(is_local, lane)), count)
+        count = warp.scalar(ptx.count_bits(is_local)) * (_item_count(G) // G.top_k)
+        local = (ptx.nth_bit(is_local, lane), count)
+    columns = ()
+    for index in gl.static_range(len(sums)):
+        columns += (gl.program_id(0) * G.stack.rows + warp.row_of(frags[index // 2], lane, index % 2, G),)
+    factor = 1.0 if gate is None else gl.load(gate + gl.program_id(0))
     for first in range(0, count, G.tile.stages * G.tile.split_k):
-        loaded = load_round(stack, routing, routing.weights, local, first, place, G)
-        sums = add_round(source, stack, loaded, sums, place, G)
-    return sums
+        loaded = _load_round(stack, routing, local, first, place, G)
+        gdc_wait()
+        # With the first round's loads, so that it adds no wait.
+        from_shared = _load_shared(shared, columns, first + part + lane % 4 == 0)
+        sums = _add_shared(_add_round(source, stack, loaded, sums, place, G), from_shared, factor)
+    if len(local) and count == 0:  # Triton 3.6 crashes on a branch that a constant count rules out
+        gdc_wait()
+        sums = _add_shared(sums, _load_shared(shared, columns, part + lane % 4 == 0), factor)
+    sums = warp.sum_over_columns(sums, part, lane, G)
+    for index in gl.static_range(len(sums)):
+        gl.store(
+            out + columns[index], sums[index], (lane % 4 == 0) & (frags[index // 2] < G.stack.rows // 16)
+        )
 
 
 @gluon.jit
-def load_round(
+def _load_shared(shared: gl.tensor, columns: gl.tuple, mask: gl.tensor) -> gl.tuple:
+    return () if shared is None else [gl.load(shared + column, mask, 0.0) for column in columns]
+
+
+@gluon.jit
+def _add_shared(sums: gl.tuple, values: gl.tuple, factor: gl.tensor) -> gl.tuple:
+    added = sums[len(values) :]  # all, where there is no shared expert
+    for index in gl.static_range(len(values)):
+        added += (sums[index] + values[index].to(gl.float32) * factor,)
+    return added
+
+
+@gluon.jit
+def _load_round(
     stack: PackedStack,
     routing: Routing,
-    slot_weights: gl.tensor,
     local: gl.tuple,
     first: gl.tensor,
     place: gl.tuple,
@@ -97,16 +125,14 @@ def load_round(
             item = first + stage * G.tile.split_k + part
             items += ((gl.minimum(item, local[1] - 1), 0, item < local[1]),)
     else:
-        items = warp.round_of(first, part, item_count(G), G)
+        items = warp.round_of(first, part, _item_count(G), G)
     choices = [((item[0] + item[1]).to(gl.uint32) // RUNS).to(gl.int32) for item in items]
     if len(local):
         choices = [ptx.from_lane(local[0], choice) for choice in choices]
     slots = [gl.program_id(0) * G.top_k + choice for choice in choices]
     starts = [((item[0] + item[1]).to(gl.uint32) % RUNS).to(gl.int32) * RUN for item in items]
-    experts = [
-        0 * slot if G.is_shared else local_expert(routing, slot, G.top_k, G.stack.experts) for slot in slots
-    ]
-    factors = [gl.load(slot_weights + slot) if G.weighted else 1.0 for slot in slots]
+    experts = [local_expert(routing, slot, G.top_k, G.stack.experts) for slot in slots]
+    factors = [gl.load(routing.weights + slot) if G.weighted else 1.0 for slot in slots]
     ptx.keep_order()
     weights, terms, counts = (), (), ()
     for stage in gl.static_range(STAGES):
@@ -117,21 +143,20 @@ def load_round(
             weights += (
                 [warp.load_weights(stack, expert, frag, (starts[stage], step), lane, G) for frag in frags],
             )
-    if not G.is_shared and _decodes_early(G):
+    if _decodes_early(G):
         weights = [[warp.widen_step(one, G) for one in of_step] for of_step in weights]
         ptx.keep_order()
     return slots, starts, counts, factors, weights, terms
 
 
 @gluon.jit
-def add_round(
+def _add_round(
     source: gl.tensor, stack: PackedStack, loaded: gl.tuple, sums: gl.tuple, place: gl.tuple, G: gl.constexpr
 ) -> gl.tuple:
     STAGES: gl.constexpr = G.tile.stages
     RUN: gl.constexpr = G.tile.block_k // 128
     slots, starts, counts, factors, weights, terms = loaded
     frags, lane, activations = place[0], place[2], ()
-    gdc_wait()
     for at in gl.static_range(STAGES * RUN):
         activations += (
             warp.load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, G),
@@ -152,12 +177,3 @@ def add_round(
                 added += (sums[2 * index + half] + result * factors[stage],)
         sums = warp.choose(counts[stage], added, sums)
     return sums
-
-
-@gluon.jit
-def store_token(sums: gl.tuple, out: gl.tensor, place: gl.tuple, G: gl.constexpr) -> None:
-    frags, part, lane = place
-    sums = warp.sum_over_columns(sums, part, lane, G)
-    for index in gl.static_range(len(sums)):
-        address = out + gl.program_id(0) * G.stack.rows + warp.row_of(frags[index // 2], lane, index % 2, G)
-        gl.store(address, sums[index], (lane % 4 == 0) & (frags[index // 2] < G.stack.rows // 16))
