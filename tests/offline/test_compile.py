@@ -28,6 +28,10 @@ def faults(arch, paths, child_env):
                 yield f"{case}, {kernel['kernel']}: takes {kernel['shared_bytes']} bytes of shared memory"
             elif kernel["spill_bytes"] and arch.startswith("gfx"):
                 yield f"{case}, {kernel['kernel']}: spills {kernel['spill_bytes']} bytes"
+            elif kernel.get("is_serialized"):
+                yield f"{case}, {kernel['kernel']}: waits for each wgmma"
+            elif not kernel.get("has_its_policy", True):
+                yield f"{case}, {kernel['kernel']}: its weights lack the L2 policy that it asked for"
     for case, pattern in INSTRUCTIONS.get(arch, {}).items():
         products = [kernel["instructions"] for kernel in report[case] if kernel.get("instructions")]
         if not products or not all(re.fullmatch(pattern, name) for names in products for name in names):

@@ -16,8 +16,10 @@ from briskmoe.formats.registry import FORMATS
 from briskmoe.kernels.common.router_gemm import router_logits
 from briskmoe.kernels.families import FAMILIES
 from briskmoe.kernels.runtime.binaries import resources_of
+from briskmoe.kernels.runtime.compiler import dump_cubin
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.plans.candidates import candidates
+from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.specs import ARCHITECTURES, BATCHED, BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
 from briskmoe.tools.calls import LayerCall, router_launches
@@ -51,14 +53,25 @@ def router_gemms(target):
     return recorded
 
 
-def block(target):
-    """Under an expert map, with a gated shared expert of another format."""
-    routed, shared = replace(LAYER, experts=32, expert_ranks=8), Shape("mxfp4", 6144, 1024, 1, 1)
+def block(target, routed):
+    """With a gated shared expert of another format."""
+    shared = Shape("mxfp4", 6144, 1024, 1, 1)
     layers, call = [meta_layer(each, target.arch) for each in (routed, shared)], routed.call(1)
     x, weight = (torch.empty(rows, 6144, dtype=torch.bfloat16, device="meta") for rows in (1, 256))
     with recording() as recorded:
         FAMILIES["hopper"].router_gemm(x, weight, target)(x, weight, weight[0], target)
+        rule, logits = RoutingRule(8, "sigmoid", 8, 4), torch.empty(1, 256, device="meta")
+        routed_to = logits[:, :8], logits[:, :8].int()
+        FAMILIES["hopper"].top_k(rule, 256, 1, target)(logits, logits[0], *routed_to, rule, target)
     return recorded + fused_launches(*layers, call, candidates(layers[0].spec, call, target)[0], target)[2:]
+
+
+def fullest(target):
+    """A tile whose stages leave about 500 bytes of shared memory, which is as little as any does."""
+    shape = replace(LAYER, format="fp8_block", element="", scale_dtype="")
+    layer, call = problem(shape, 512, target)
+    plan = legal_plan("hopper.pipelined/a8-256x32x128w4s5k1/a16-256x32x128w4s5k1/int8", layer, call, target)
+    return [launch for launch in LayerCall(shape, call, plan, target).launches() if role_of(launch) == "down"]
 
 
 def cases(target, paths):
@@ -92,7 +105,8 @@ def cases(target, paths):
         yield "batched", launches(LAYER, BATCHED, 8, target, fp8, skipped="down")
         zero_points = replace(LAYER, format="int4_group", element="", scale_dtype="", zero_points=True)
         yield "zero points", launches(zero_points, DIRECT, 1, target, skipped="up")
-        yield "block", block(target)
+        yield "block", block(target, replace(LAYER, experts=32, expert_ranks=8)) + block(target, LAYER)
+        yield "least shared memory to spare", fullest(target)
         yield "slabs", launches(LAYER, GROUPED, BUCKETS[-1], target, skipped="up")
     if target.is_amd:
         yield "a4w4", launches(Shape("mxfp4", 6144, 512, 257, 9, "a4"), GROUPED, PREFILL, target)
@@ -106,7 +120,13 @@ def inspect(launch):
         return {"kernel": launch.variant.name, "error": describe(error)}
     listing = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
     instructions = sorted(set(MATRIX_INSTRUCTION.findall(listing)))
-    return {"kernel": launch.variant.name, "instructions": instructions, **resources_of(compiled)._asdict()}
+    report = {"kernel": launch.variant.name, "instructions": instructions, **resources_of(compiled)._asdict()}
+    if launch.kernel.audit:
+        sass = dump_cubin(compiled, "-sass")
+        report["is_serialized"] = sass.count("WARPGROUP.DEPBAR") >= sass.count("GMMA.")
+        hinted = {"cache_hint" in line for line in listing.splitlines() if "cp.async.bulk.tensor" in line}
+        report["has_its_policy"] = hinted == {launch.kernel.constant.evicts_weights}
+    return report
 
 
 if __name__ == "__main__":
