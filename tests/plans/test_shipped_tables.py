@@ -1,5 +1,7 @@
 """The tables that come with the package."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from briskmoe.kernels.runtime.parallel import load_together
 from briskmoe.plans import tables
 from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.table_file import read_table
-from briskmoe.specs import BUCKETS, target_of
+from briskmoe.specs import ARCHITECTURES, BUCKETS, target_of
 from briskmoe.tools.calls import LayerCall
 from briskmoe.tools.tuning.benchmark import Benchmark
 from briskmoe.tools.tuning.checking import faults_of
@@ -26,6 +28,15 @@ def test_the_headline_and_published_layers_have_a_row_for_every_bucket():
         for bucket in BUCKETS
     }
     assert wanted - held == set()
+
+
+@pytest.mark.parametrize(
+    ("card", "lender"),
+    [("NVIDIA H200 NVL", "H200"), ("NVIDIA GH200 480GB", "H200"), ("NVIDIA H100 PCIe", "H100")],
+)
+def test_a_card_without_rows_borrows_those_of_its_model(card, lender):
+    (_, best), *_ = tables.rows_for(PRESETS["glm5-fp8"][0].key, 1, replace(ARCHITECTURES["sm_90"], card=card))
+    assert lender in best.card
 
 
 def test_every_row_is_legal_and_has_a_key_of_its_own():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -82,7 +83,14 @@ def rows_for(key: ShapeKey, bucket: int, target: Target) -> list[tuple[str, Row]
         for row in index.get((target.arch, key, bucket), ())
     ]
     # Sorting is stable, so within each half the order of the sources holds.
-    return sorted(found, key=lambda found: (is_borrowed(found[1], target), _precedence(*found)))
+    return sorted(
+        found,
+        key=lambda found: (
+            is_borrowed(found[1], target),
+            _precedence(*found),
+            not _is_of_model(found[1], target),
+        ),
+    )
 
 
 def is_borrowed(row: Row, target: Target) -> bool:
@@ -91,6 +99,12 @@ def is_borrowed(row: Row, target: Target) -> bool:
 
 def known_rows() -> list[tuple[str, Row]]:
     return [(source, row) for source, index in _indexes().items() for rows in index.values() for row in rows]
+
+
+def _is_of_model(row: Row, target: Target) -> bool:
+    """Whether the two names share a model, as NVIDIA H200 does with NVIDIA H200 NVL."""
+    model = re.search(r"[a-z]+[0-9]+", row.card.lower())
+    return model is not None and model[0] in target.card.lower()
 
 
 def _precedence(source: str, row: Row) -> int:
