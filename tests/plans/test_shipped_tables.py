@@ -39,6 +39,20 @@ def test_a_card_without_rows_borrows_those_of_its_model(card, lender):
     assert lender in best.card
 
 
+def test_a_row_for_any_card_that_was_loaded_last_beats_one_for_this_card():
+    row = read_table(FILES[0])[0]
+    for_any_card = replace(row, card="")
+    try:
+        tables.add_rows(tables.USER, [row])
+        tables.add_rows(tables.USER, [for_any_card])
+        (_, best), *_ = tables.rows_for(
+            row.shape.key, row.bucket, replace(ARCHITECTURES["sm_90"], card=row.card)
+        )
+    finally:
+        tables.reset()
+    assert best == for_any_card
+
+
 def test_every_row_is_legal_and_has_a_key_of_its_own():
     assert list(faults_of(row for file in FILES for row in read_table(file))) == []
 

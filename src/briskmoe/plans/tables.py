@@ -88,7 +88,7 @@ def rows_for(key: ShapeKey, bucket: int, target: Target) -> list[tuple[str, Row]
         key=lambda found: (
             is_borrowed(found[1], target),
             _precedence(*found),
-            not _is_of_model(found[1], target),
+            found[0] == SHIPPED and not _is_of_model(found[1], target),
         ),
     )
 
@@ -103,8 +103,8 @@ def known_rows() -> list[tuple[str, Row]]:
 
 def _is_of_model(row: Row, target: Target) -> bool:
     """Whether the two names share a model, as NVIDIA H200 does with NVIDIA H200 NVL."""
-    model = re.search(r"[a-z]+[0-9]+", row.card.lower())
-    return model is not None and model[0] in target.card.lower()
+    model = re.search(r"[a-z]+[0-9]+", card_key(row.card))
+    return model is not None and model[0] in card_key(target.card)
 
 
 def _precedence(source: str, row: Row) -> int:
