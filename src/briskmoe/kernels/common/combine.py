@@ -127,12 +127,8 @@ def _sum(
     policy: tl.constexpr = "evict_first" if S.discards else ""
     for choice in tl.static_range(len(rows)):
         address = results + rows[choice].to(tl.int64) * S.columns + column
-        total += (
-            tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0, eviction_policy=policy).to(
-                tl.float32
-            )
-            * factors[choice]
-        )
+        values = tl.load(address, (rows[choice] >= 0) & (column < S.columns), 0.0, eviction_policy=policy)
+        total += values.to(tl.float32) * factors[choice]
     return total
 
 

@@ -24,6 +24,9 @@ def release_early(DEPENDENT: tl.constexpr) -> None:
 
     No first kernel of a call, chunk or slab reads anything before its own wait. That wait covers this kernel,
     and so the kernels that this one waits for.
+
+    A block's top-k counts as the end of a call. The shared expert after it does read x and its weights early,
+    which is safe because the router's GEMM has waited for them.
     """
     if DEPENDENT:
         gdc_launch_dependents()

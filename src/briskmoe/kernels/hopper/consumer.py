@@ -39,7 +39,7 @@ def _run_tile(
     G: gl.constexpr,
 ) -> gl.tuple:
     ring, staging, stack, weights, order, out = operands
-    block = tile[3]
+    block = tile[3]  # `turn` alternates from tile to tile
     # A no-op that makes each width compute its own descriptors. ptxas 12 miscompiles shared ones.
     stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
     zeros = ()

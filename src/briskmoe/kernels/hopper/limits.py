@@ -67,7 +67,7 @@ def can_decode_early(stack: StackSpec, tile: Tile, top_k: int) -> bool:
     return is_one_round and held // tile.warps <= 3 * 16 * STEP and weights * stack.bits // 8 <= _LAUNCH_BYTES
 
 
-def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int, held: int = 0) -> int:
+def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     """The register cap of a streamed GEMM. Without one, ptxas takes so many that occupancy falls."""
     fragments, blocks = tile.block_n // 16 * tile.split_k // tile.warps, cdiv(tile.block_m, 8)
     steps = tile.stages * tile.block_k // STEP
@@ -83,20 +83,19 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int, held: int 
     step = fragments * (2 * bits + scales) + (4 if tile.block_m <= 2 else 16 * blocks)
     loaded = steps * step + (tile.stages * (terms + 3) if summed_slots else terms)
     decoding = 6 + steps + 8 * stack.must_scale_weights if stack.bits == 4 else 0
-    needed = round_up(loaded + held + decoding + 6 * fragments * blocks + 28, 8)
+    needed = round_up(loaded + decoding + 6 * fragments * blocks + 28, 8)
     # Take all that is free at the same occupancy, and no more than one program's warps can have.
-    return min(512 // (512 // min(needed, 256)) & -8, most_registers(tile.warps), 255)
-
-
-def most_registers(warps: int) -> int:
-    """For each thread, if an SM is to hold this many warps."""
-    return _REGISTERS_PER_LANE // round_up(warps, 4) & -8
+    return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 
 def tile_widths(tokens: int) -> tuple[int, ...]:
     """A pipelined tile's slots are rounded up to the first of these that holds them."""
     narrower = {16: (), 32: (16,), 64: (16, 32), 96: (32, 64, 80), 128: (64, 96), 160: (96, 128)}[tokens]
     return *narrower, tokens
+
+
+def widest_tile(output: str) -> int:
+    return _MOST_INT8_BLOCK_M if output == "int8" else PIPELINED_BLOCK_M[-1]
 
 
 def output_of(plan: Plan) -> str:

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from briskmoe.kernels.hopper import ptx
+from briskmoe.kernels.hopper import limits, ptx
 from briskmoe.kernels.hopper.operand import as_matrix, block_scales, decode_frag, load_frag
 from briskmoe.kernels.hopper.ring import (
     Ring,
@@ -27,6 +27,8 @@ from briskmoe.kernels.hopper.ring import (
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
+_widest_tile = gluon.constexpr_function(limits.widest_tile)
+
 
 @gluon.constexpr_function
 def _parts(gemm: Gemm) -> int:
@@ -34,14 +36,9 @@ def _parts(gemm: Gemm) -> int:
 
 
 @gluon.constexpr_function
-def _widest(gemm: Gemm) -> int:
-    return 128 if gemm.output_precision == "int8" else 160
-
-
-@gluon.constexpr_function
 def _is_full(gemm: Gemm, width: int) -> bool:
     """Whether decoding to 16 bits leaves no register to spare."""
-    return width == _widest(gemm) and gemm.precision == "a16" and gemm.stack.bits < 16
+    return width == _widest_tile(gemm.output_precision) and gemm.precision == "a16" and gemm.stack.bits < 16
 
 
 @gluon.constexpr_function
