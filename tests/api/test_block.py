@@ -20,14 +20,14 @@ RULES = {
 class Block:
     """Qwen has a gated shared expert, DeepSeek a plain one and a float32 router, GPT-OSS a router bias."""
 
-    def __init__(self, name, device, dtype=torch.bfloat16, inter=32, shared_inter=96):
+    def __init__(self, name, device, dtype=torch.bfloat16, inter=32, shared_inter=96, ranks=1):
         matrix = torch.randn(EXPERTS + 1, HIDDEN, **seeded(0)) / HIDDEN**0.5
         self.matrix = matrix if name == "deepseek" else matrix.to(dtype)
         self.rule, self.device, self.dtype = RULES[name], device, dtype
         self.extras = {"qwen": dict(shared_gate=self.matrix[-1:]), "gpt-oss": dict(logit_bias=8 * BIAS)}.get(
             name, {}
         )
-        self.model = random_model("fp8_channel", EXPERTS, HIDDEN, inter)
+        self.model = random_model("fp8_channel", EXPERTS // ranks, HIDDEN, inter)
         self.shared_model = (
             None if name == "gpt-oss" else random_model("mxfp4", 1, HIDDEN, shared_inter, seed=5)
         )
@@ -83,6 +83,12 @@ def test_short_batches_with_the_shared_expert_in_the_routed_kernels(name, tokens
     Block(name, "cuda", inter=320, shared_inter=608).check(
         tokens, torch.arange(EXPERTS) * 2 - 5 if is_mapped else None
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+def test_a_rank_that_gets_every_slot_beside_a_shared_expert():
+    Block("qwen", "cuda", inter=640, shared_inter=608, ranks=4).check(15, torch.arange(EXPERTS) % 3)
 
 
 def test_an_expert_map_leaves_the_returned_ids_global():

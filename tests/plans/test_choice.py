@@ -37,6 +37,21 @@ def test_an_unseen_shape_gets_the_rules_first_choice(shipped):
     assert origin.startswith("rules")
 
 
+@pytest.mark.parametrize(
+    ("shape", "arch", "path"),
+    [
+        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "sm_90", "small_batch"),
+        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "sm_89", "grouped"),
+        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "gfx942", "grouped"),
+        (Shape("unquantized", 1024, 512, 8, 2), "sm_90", "grouped"),
+        (Shape("unquantized", 1024, 512, 8, 2), "sm_89", "small_batch"),
+    ],
+)
+def test_each_family_says_when_a_short_batch_is_sorted(shape, arch, path):
+    target = ARCHITECTURES[arch]
+    assert choose(*problem(shape, 32, target), target).plan.path == path
+
+
 def test_another_card_of_the_architecture_borrows(shipped):
     table(shipped / "a.csv", row(1))
     plan, _, origin = choose(*problem(), H200)

@@ -43,6 +43,9 @@ class Family(Protocol):
     def candidates(self, layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
         """Suggestions on `call.path`, best first. None, for a layer that is another family's."""
 
+    def ranked_paths(self, layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
+        """For a MoE layer of this family, best first."""
+
     def schedule_for(
         self, layer: LayerSpec, path: str, stages: tuple[Stage, ...], target: Target
     ) -> str | None:

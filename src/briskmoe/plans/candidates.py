@@ -5,9 +5,8 @@ import functools
 from briskmoe.kernels.common.ranking import in_turns
 from briskmoe.kernels.families import FAMILIES
 from briskmoe.plans.legality import fits_path
-from briskmoe.specs import BATCHED, DIRECT, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target
+from briskmoe.specs import BATCHED, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target
 
-_MOST_UNSORTED_REMOTE_SLOTS = 64
 _INVARIANT_BUCKET = 512  # whose first plan sets the arithmetic of every batch-invariant call
 
 
@@ -37,11 +36,7 @@ def _on_path(layer: LayerSpec, call: CallSpec, path: str, target: Target) -> lis
 def _paths(layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
     if call.path == BATCHED or call.invariant:
         return (BATCHED if call.path == BATCHED else GROUPED,)
-    by_expert = (SMALL_BATCH, GROUPED) if call.bucket <= 32 else (GROUPED, SMALL_BATCH)
     if layer.is_dense:
-        return by_expert
-    ranks = call.ranks(layer.up.experts)
-    if ranks > 1 and call.slots > _MOST_UNSORTED_REMOTE_SLOTS:  # other ranks' slots start programs too
-        return GROUPED, SMALL_BATCH, DIRECT
-    shares_few_experts = call.bucket == 1 or (call.bucket <= 4 and 8 * call.slots <= ranks * layer.up.experts)
-    return (DIRECT, *by_expert) if shares_few_experts else (*by_expert, DIRECT)
+        return (SMALL_BATCH, GROUPED) if call.bucket <= 32 else (GROUPED, SMALL_BATCH)
+    family = next(each for each in FAMILIES.values() if layer.up.layout == each.layout.NAME)
+    return family.ranked_paths(layer, call)

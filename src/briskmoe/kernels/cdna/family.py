@@ -7,14 +7,14 @@ from briskmoe.kernels.cdna import layout as layout
 from briskmoe.kernels.cdna import rules
 from briskmoe.kernels.cdna.geometry import geometries_of
 from briskmoe.kernels.cdna.limits import why_not_gemm
-from briskmoe.kernels.common import chunking
+from briskmoe.kernels.common import chunking, ranking
 from briskmoe.kernels.family import Schedule
 from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, Stage, Target
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
 INT8_SCHEDULES: tuple[str, ...] = ()
-candidates = rules.candidates
+candidates, ranked_paths = rules.candidates, ranking.usual_paths
 
 
 def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:

@@ -22,7 +22,8 @@ from briskmoe.specs import (
     Tile,
 )
 
-NAME, SCHEDULES, candidates = rules.FAMILY, rules.SCHEDULES, rules.candidates
+NAME, SCHEDULES = rules.FAMILY, rules.SCHEDULES
+candidates, ranked_paths = rules.candidates, rules.ranked_paths
 INT8_SCHEDULES: tuple[str, ...] = ("pipelined",)
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # for a shared expert inside the streamed GEMMs, which read it once for each tile

@@ -88,6 +88,11 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 
+def resident_programs(tile: Tile, registers: int) -> int:
+    """Of a streamed GEMM, on one SM."""
+    return _REGISTERS_PER_LANE // (registers * tile.warps)
+
+
 def tile_widths(tokens: int) -> tuple[int, ...]:
     """A pipelined tile's slots are rounded up to the first of these that holds them."""
     narrower = {16: (), 32: (16,), 64: (16, 32), 96: (32, 64, 80), 128: (64, 96), 160: (96, 128)}[tokens]

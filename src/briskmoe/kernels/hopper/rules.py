@@ -20,7 +20,9 @@ SCHEDULES: Mapping[str, str] = {
 _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as multiplying this many tokens
 _LEAST_ATOMIC_TOKENS = 1024
 _LEAST_INT8_TOKENS = 1024
-_MOST_NARROW_SLOTS = 0.35  # for an expert, on average; with more, too many would be read twice
+# Mean slots of an expert, by the weights' bits. With more, tiles of two would read too many experts twice.
+_MOST_NARROW_SLOTS = {4: 0.5, 8: 0.3, 16: 0.3}
+_MOST_SUMMED_SLOTS = 0.125  # likewise, for a down GEMM that goes token by token
 _MOST_STREAMED_SLOTS = 4  # likewise, for tiles of eight
 
 
@@ -32,6 +34,14 @@ def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
     if call.path == BATCHED or call.invariant:
         return _pipelined_plans(layer, call, target)
     return (_grouped_plans if call.path == GROUPED else _sort_free_plans)(layer, call, target)
+
+
+def ranked_paths(layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
+    if call.bucket == 1:
+        return DIRECT, SMALL_BATCH, GROUPED
+    if call.bucket > 32 or call.slots_per_expert(layer.up.experts) > _MOST_STREAMED_SLOTS:
+        return GROUPED, SMALL_BATCH, DIRECT
+    return (SMALL_BATCH, DIRECT, GROUPED) if call.bucket <= 4 else (SMALL_BATCH, GROUPED, DIRECT)
 
 
 def _plan(schedule: str, *stages: Stage) -> Plan:
@@ -51,17 +61,16 @@ def _sort_free_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     if call.path == DIRECT:
         ups, most = streamed_rules.narrow(up, 1, call, target), 1 if call.bucket > 4 else None
         return _streamed_plans(ups[:most], [("direct", tile) for tile in by_token[:most]])
-    is_sparse = call.slots_per_expert(layer.up.experts) <= _MOST_NARROW_SLOTS
-    narrow = streamed_rules.narrow(up, 2, call, target)[:2] * is_sparse
-    wide = streamed_rules.wide(up, is_crowded=call.slots_per_expert(up.experts) > 1.5)
-    ups = (
-        narrow + wide[:1]
-        if narrow and ((up.bits == 4 and up.element != "int4") or call.bucket <= 2 * ranks)
-        else wide + narrow[:1]
-    )
-    downs = [("small_batch", tile) for tile in streamed_rules.by_expert(down, is_sparse, ranks)]
-    summed = [("small_batch_summed", tile) for tile in by_token]
-    return _streamed_plans(ups, summed[:2] + downs if call.bucket <= 2 else downs + summed[:1] * is_sparse)
+    mean = call.slots_per_expert(up.experts)
+    is_sparse = mean <= _MOST_NARROW_SLOTS[up.bits]
+    narrow = streamed_rules.narrow(up, 2, call, target)[:3] * (is_sparse or call.bucket <= 2)
+    wide = streamed_rules.wide(up, is_crowded=mean > 1.5)
+    ups = narrow[:1] + wide[:1] + narrow[1:] if narrow else wide
+    downs = [("small_batch", tile) for tile in streamed_rules.by_expert(down, is_sparse)]
+    summed = [("small_batch_summed", tile) for tile in by_token[:3]]
+    if call.bucket <= 2 or mean <= _MOST_SUMMED_SLOTS:
+        return _streamed_plans(ups, in_turns(summed, downs))
+    return _streamed_plans(ups, in_turns(downs, summed[:2] * is_sparse))
 
 
 def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -71,10 +80,9 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
     if call.atomic and call.top_k <= limits.MOST_ATOMIC_SLOTS:
         adding = _with_output(layer, pipelined, target, atomic=True)
         pipelined = adding + pipelined if call.bucket >= _LEAST_ATOMIC_TOKENS else pipelined + adding
-    ranks = call.ranks(layer.up.experts)
-    if mean > 1.5 * _MOST_STREAMED_SLOTS or (call.bucket < 16 and ranks == 1):
+    if mean > 1.5 * _MOST_STREAMED_SLOTS or call.bucket < 16:
         return pipelined
-    downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False, ranks)]
+    downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False)]
     streamed = _streamed_plans(streamed_rules.wide(layer.up, is_crowded=True), downs)
     return streamed + pipelined if mean <= _MOST_STREAMED_SLOTS else pipelined + streamed
 

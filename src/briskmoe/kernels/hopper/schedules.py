@@ -21,7 +21,7 @@ from briskmoe.specs import GROUPED, CallSpec, LayerSpec, Plan, Target, gemms_of
 def streamed(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
     """With or without a sort. A down GEMM that goes token by token also does the sum."""
     up_gemm, down_gemm = streamed_gemms(spec, call, plan, target)
-    up, down = StreamedGemm(up_gemm, target), StreamedGemm(down_gemm, target)
+    up, down = StreamedGemm(up_gemm, call, target), StreamedGemm(down_gemm, call, target)
     summing = SummingGemm(down_gemm, target)
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
@@ -102,7 +102,7 @@ def batched(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sche
 
 
 def dense(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
-    multiply = StreamedGemm(gemms_of(spec, call, plan, target)[0], target)
+    multiply = StreamedGemm(gemms_of(spec, call, plan, target)[0], call, target)
 
     def run(layer: Layer, batch: Batch) -> None:
         multiply(_in_16_bits(Activations(batch.x, batch.x_scale), target), layer.up, None, None, batch.out)

@@ -17,13 +17,8 @@ from briskmoe.kernels.common.combine import combine_with_shared
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.family import BlockSchedule
 from briskmoe.kernels.hopper import limits, ptx, streamed_rules, warp
-from briskmoe.kernels.hopper.streamed import (
-    ALIGNED,
-    StreamedGemm,
-    group_count,
-    multiply_group,
-    streamed_gemms,
-)
+from briskmoe.kernels.hopper.groups import line_count, usual_lines
+from briskmoe.kernels.hopper.streamed import ALIGNED, StreamedGemm, multiply_groups, streamed_gemms
 from briskmoe.kernels.hopper.summing import SummingGemm
 from briskmoe.kernels.operands import WEIGHTS, Batch, Layer, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
@@ -51,6 +46,7 @@ class _Shared(NamedTuple):
     up_programs: int
     down_programs: int
     up_lines: int  # of the grid
+    routed_lines: int
 
 
 def build(
@@ -62,8 +58,8 @@ def build(
         limits.registers_needed(each.stack, each.tile, 0) for each in (up_gemm, gemms.up, gemms.down)
     )
     up = Kernel(_by_expert, gemms, target, up_gemm.tile.warps, 1, registers, _ALIGNED)
-    down, summing = StreamedGemm(down_gemm, target), SummingGemm(down_gemm, target)
-    blocks = cdiv(spec.up.rows, up_gemm.tile.block_n)
+    down, summing = StreamedGemm(down_gemm, call, target), SummingGemm(down_gemm, target)
+    blocks, usual = cdiv(spec.up.rows, up_gemm.tile.block_n), usual_lines(up_gemm, call, target, registers)
 
     def run(
         layer: Layer, shared: Layer, batch: Batch, gate: torch.Tensor | None, counter: torch.Tensor
@@ -77,9 +73,9 @@ def build(
             for each in (gemms.up, gemms.down)
         ]
         its_hidden, its_results = (hidden.new_empty((tokens, each.outputs)) for each in shared_spec.stacks)
-        up_lines = cdiv(up_programs, blocks)
-        its = _Shared(its_hidden, its_results, counter, up_programs, down_programs, up_lines)
-        grid = blocks, up_lines + group_count(routing, order) + cdiv(down_programs, blocks)
+        up_lines, lines = cdiv(up_programs, blocks), line_count(routing, order, usual)
+        its = _Shared(its_hidden, its_results, counter, up_programs, down_programs, up_lines, lines)
+        grid = blocks, up_lines + lines + cdiv(down_programs, blocks)
         launch(up, grid, x, layer.up, routing, order, hidden, shared.up, shared.down, its, tokens)
         if plan.schedule in limits.SUMMING:
             return summing(hidden, layer.down, routing, out, its.results, gate)
@@ -110,7 +106,7 @@ def _multiply_shared(
     G: gl.constexpr,
 ) -> None:
     BLOCKS: gl.constexpr = (G.stack.rows + G.tile.block_n - 1) // G.tile.block_n
-    multiply_group(source, stack, None, None, out, tokens, program % BLOCKS, program // BLOCKS, after, G)
+    multiply_groups(source, stack, None, None, out, tokens, program % BLOCKS, program // BLOCKS, 0, after, G)
 
 
 @gluon.jit
@@ -141,4 +137,6 @@ def _by_expert(
             _multiply_shared(shared.hidden, down_stack, shared.results, tokens, from_last, after, DOWN)
     else:
         group = line - shared.up_lines
-        multiply_group(source, stack, routing, order, out, tokens, block, group, (), ROUTED)
+        multiply_groups(
+            source, stack, routing, order, out, tokens, block, group, shared.routed_lines, (), ROUTED
+        )

@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.common.activation import activate
-from briskmoe.kernels.common.slots import await_inputs, local_expert
+from briskmoe.kernels.common.slots import await_inputs
 from briskmoe.kernels.hopper import ptx, warp
+from briskmoe.kernels.hopper.groups import group_of, line_count, usual_lines
 from briskmoe.kernels.hopper.limits import SUMMING, registers_needed
 from briskmoe.kernels.operands import WEIGHTS, Order, PackedStack, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
@@ -26,15 +27,12 @@ def streamed_gemms(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) 
     return up, down
 
 
-def group_count(routing: Routing, order: Order | None) -> int:
-    return order.tiles.shape[0] if order else routing.slots
-
-
 class StreamedGemm:
-    def __init__(self, gemm: Gemm, target: Target) -> None:
+    def __init__(self, gemm: Gemm, call: CallSpec, target: Target) -> None:
         registers = registers_needed(gemm.stack, gemm.tile, 0)
         self.kernel = Kernel(_by_expert, gemm, target, gemm.tile.warps, 1, registers, ALIGNED)
         self.block_m, self.blocks = gemm.tile.block_m, cdiv(gemm.stack.rows, gemm.tile.block_n)
+        self.usual_lines = usual_lines(gemm, call, target, registers)
 
     def __call__(
         self,
@@ -45,59 +43,8 @@ class StreamedGemm:
         out: torch.Tensor,
     ) -> None:
         rows = out.shape[0]
-        groups = group_count(routing, order) if routing else cdiv(rows, self.block_m)
-        launch(self.kernel, (self.blocks, groups), source, stack, routing, order, out, rows)
-
-
-@gluon.jit
-def _group_of(
-    routing: Routing, order: Order, group: gl.tensor, rows: gl.tensor, lane: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
-    """The group's expert or -1, and in each lane the slot of that member or -1."""
-    CAPACITY: gl.constexpr = G.capacity
-    if G.role == "dense" or G.is_shared:
-        expert = 0
-        slot = group * G.tile.block_m + lane
-        slot = gl.where((slot < rows) & (lane < G.tile.block_m), slot, -1)
-    elif order is not None:
-        entry = order.tiles + 4 * group  # read before it is known to exist, which saves a round trip
-        expert, start, count = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-        expert = gl.where(group < gl.load(order.tile_count), expert, -1)
-        slot = gl.load(order.slot_of + start + lane, (lane < count) & (expert >= 0), -1)
-    else:
-        if routing.expert_map is not None and CAPACITY == 32:
-            # The slots of this rank come first, so that the first programs to start have work.
-            local = ptx.ballot(local_expert(routing, lane, G.top_k, G.stack.experts) >= 0)
-            group = warp.scalar(
-                gl.where(group < ptx.count_bits(local), ptx.nth_bit(local, group + 0 * lane), 32)
-            )
-        expert = local_expert(routing, group, G.top_k, G.stack.experts)
-        slot = gl.where(lane == 0, group, -1)
-        if G.tile.block_m > 1:
-            # An expert's slots go in runs of block_m. The program of a run's first slot does the run.
-            others = ()
-            for first in gl.static_range(0, CAPACITY, 32):
-                others += (local_expert(routing, first + lane, G.top_k, G.stack.experts),)
-            earlier, wanted, found, found_at = 0 * lane, lane, 0 * lane, 0 * lane - 32
-            for index in gl.static_range(len(others)):
-                is_same = others[index] == expert
-                earlier += (is_same & (32 * index + lane < group)).to(gl.int32)
-                later = ptx.ballot(is_same & (32 * index + lane >= group))
-                is_here = (wanted >= 0) & (wanted < ptx.count_bits(later))
-                found, found_at = (
-                    gl.where(is_here, later, found),
-                    gl.where(is_here, 32 * index + wanted, found_at),
-                )
-                wanted -= ptx.count_bits(later)
-            expert = gl.where(
-                warp.scalar(gl.sum(earlier, 2, keep_dims=True)) % G.tile.block_m == 0, expert, -1
-            )
-            slot = gl.where(
-                (found_at >= 0) & (lane < G.tile.block_m),
-                (found_at & -32) + ptx.nth_bit(found, found_at & 31),
-                -1,
-            )
-    return expert, slot
+        lines = line_count(routing, order, self.usual_lines) if routing else cdiv(rows, self.block_m)
+        launch(self.kernel, (self.blocks, lines), source, stack, routing, order, out, rows)
 
 
 @gluon.jit
@@ -110,11 +57,12 @@ def _by_expert(
     rows: gl.tensor,
     G: gl.constexpr,
 ) -> None:
-    multiply_group(source, stack, routing, order, out, rows, gl.program_id(0), gl.program_id(1), (), G)
+    row_block, line = gl.program_id(0), gl.program_id(1)
+    multiply_groups(source, stack, routing, order, out, rows, row_block, line, gl.num_programs(1), (), G)
 
 
 @gluon.jit
-def multiply_group(
+def multiply_groups(
     source: gl.tensor,
     stack: PackedStack,
     routing: Routing,
@@ -123,16 +71,17 @@ def multiply_group(
     rows: gl.tensor,
     row_block: gl.tensor,
     group: gl.tensor,
+    stride: gl.tensor,
     after: gl.tuple,
     G: gl.constexpr,
 ) -> None:
     """Multiplies some rows of one expert with a few slots that chose it.
 
+    Under an expert map, it goes on to every `stride`-th group after that.
     If `source` comes from the same launch, `after` is a counter and the value at which it is complete.
     """
-    STAGES: gl.constexpr = G.tile.stages
-    BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
-    frags, part, lane = warp.place(row_block, G)
+    place = warp.place(row_block, G)
+    frags, part, lane = place
     if G.role == "dense":  # any kernel may come before, so the weights too are only read after the wait
         for index in gl.static_range(len(frags)):
             warp.prefetch_rows(stack, frags[index], part, lane, G)
@@ -143,7 +92,37 @@ def multiply_group(
             if routing.expert_map is not None:
                 ptx.prefetch_line(routing.expert_map + gl.minimum(16 * lane, routing.mapped - 1))
         await_inputs(G.dependent)
-    expert, slot = _group_of(routing, order, group, rows, lane, G)
+    if G.role != "dense" and not G.is_shared and routing.expert_map is not None:
+        has_more = group >= 0
+        while has_more:
+            # Always 0. Without it, addresses are computed before the loop, and spill.
+            zero = group >> 30
+            here = [frag + zero for frag in frags], part + zero, lane + zero
+            expert, slot, groups = group_of(routing, order, group, rows, here[2], G)
+            group += stride
+            has_more = group < groups
+            _multiply(source, stack, routing, out, expert, slot, here, after, has_more, G)
+    else:
+        expert, slot, groups = group_of(routing, order, group, rows, lane, G)
+        _multiply(source, stack, routing, out, expert, slot, place, after, False, G)
+
+
+@gluon.jit
+def _multiply(
+    source: gl.tensor,
+    stack: PackedStack,
+    routing: Routing,
+    out: gl.tensor,
+    expert: gl.tensor,
+    slot: gl.tensor,
+    place: gl.tuple,
+    after: gl.tuple,
+    has_more: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    STAGES: gl.constexpr = G.tile.stages
+    BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
+    frags, part, lane = place
     if expert >= 0:
         source_rows = ()
         for block in gl.static_range(BLOCKS):
@@ -183,7 +162,9 @@ def multiply_group(
         totals = ()
         for index in gl.static_range(len(frags)):
             totals += sums[index][::2] if G.tile.block_m == 1 else sums[index]
-        _finish(warp.sum_over_columns(totals, part, lane, G), terms, routing, out, frags, slot, lane, G)
+        _finish(
+            warp.sum_over_columns(totals, part, lane, G, has_more), terms, routing, out, frags, slot, lane, G
+        )
 
 
 @gluon.jit

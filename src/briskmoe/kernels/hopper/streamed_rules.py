@@ -13,16 +13,15 @@ from briskmoe.specs import CallSpec, StackSpec, Target, Tile
 
 def narrow(stack: StackSpec, tokens: int, call: CallSpec, target: Target) -> list[Tile]:
     """For an up GEMM of one or two tokens. The fewer fragments there are, the more warps share each."""
-    ranks = call.ranks(stack.experts)
-    fragments = cdiv(call.slots, ranks) * stack.rows / 16 / target.sm_count
+    fragments = cdiv(call.slots, call.ranks(stack.experts)) * stack.rows / 16 / target.sm_count
     usual = 6 if stack.bits == 4 and stack.element != "int4" else 4
     shapes = [(1, 4, usual), (1, 8, usual), (1, 8, 8), (1, 8, 2), (1, 4, 10 - usual), (2, 4, 6), (1, 16, 4)]
-    if stack.bits == 16 and fragments < 12:
-        leader = shapes[2]
-    elif call.bucket == 1 and fragments < 6.5:  # a rank often gets several times its share
-        leader = shapes[2 if fragments < 1.5 and ranks == 1 else 1]
+    if stack.bits == 4:
+        leader = shapes[1 if call.bucket <= 2 and fragments < 9 else 0]
     else:
-        leader = shapes[1 if fragments < 3 and ranks == 1 else 0]
+        # An SM holds just two of the deepest. A few more would run alone, and for several rounds.
+        has_tail = call.bucket == 1 and stack.bits == 8 and fragments > 2 and steps_of(stack) > 32
+        leader = shapes[1 if has_tail else 2]
     return [_tile(stack, tokens, count, split, split, size) for count, split, size in [leader, *shapes]]
 
 
@@ -34,22 +33,23 @@ def wide(stack: StackSpec, is_crowded: bool = False) -> list[Tile]:
     return [_tile(stack, 8, fragments, 4, split, size) for fragments, split, size in shapes]
 
 
-def by_expert(stack: StackSpec, is_sparse: bool, ranks: int) -> list[Tile]:
+def by_expert(stack: StackSpec, is_sparse: bool) -> list[Tile]:
     """For a down GEMM of one expert. With many columns undivided, the last programs would run alone."""
-    whole = [_tile(stack, 8, 2, 4, 1, 2)]
+    whole = [_tile(stack, 8, 2, 4, 1, 2), _tile(stack, 8, 1, 4, 1, 4)]
+    divided = wide(stack, is_crowded=True)[:2] * (steps_of(stack) >= 8)
     if stack.bits == 4:
-        whole = [*[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse, _tile(stack, 8, 4, 4, 1, 4), *whole]
-    divided = wide(stack)[:2] if steps_of(stack) >= 8 else []
-    if ranks > 1:  # most programs find no work, so fewer and larger ones start sooner
-        divided.sort(key=lambda tile: -tile.block_n)
-    return divided + whole if steps_of(stack) >= 16 or ranks > 1 else whole + divided
+        return [*[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse, *divided, _tile(stack, 8, 4, 4, 1, 4), whole[0]]
+    return divided + whole
 
 
 def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[Tile]:
     """For a down GEMM that sums a token's experts. One token's weights should all be loaded at once."""
     shapes = [(1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4), (1, 16, 2), (1, 2, 10)]
-    if stack.bits == 16 or (tokens == 1 and stack.rows / 16 < 2 * target.sm_count):
+    programs = stack.rows / 16 / target.sm_count  # of one token, on each SM
+    if stack.bits == 16 or (tokens == 1 and programs < (2 if stack.bits == 8 else 1.5)):
         shapes.insert(0, shapes[1])
+    elif programs <= 1:
+        shapes.insert(0, shapes[3])
     elif tokens == 1 and stack.bits == 8:
         shapes.insert(0, shapes[2])
     tiles = []

@@ -306,8 +306,10 @@ def multiply_32_columns(upper: gl.tuple, lower: gl.tuple, x: gl.tuple, sums: gl.
 
 
 @gluon.jit
-def sum_over_columns(sums: gl.tuple, part: gl.tensor, lane: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """Add up the lanes and warps that shared a row. Only the first of those warps returns."""
+def sum_over_columns(
+    sums: gl.tuple, part: gl.tensor, lane: gl.tensor, G: gl.constexpr, has_more: gl.tensor = False
+) -> gl.tuple:
+    """Add up the lanes and warps that shared a row. Unless there is more to do, only the first returns."""
     if is_narrow(G):
         sums = [total + ptx.from_lane(total, lane ^ 1) for total in sums]
         sums = [total + ptx.from_lane(total, lane ^ 2) for total in sums]
@@ -322,7 +324,7 @@ def sum_over_columns(sums: gl.tuple, part: gl.tensor, lane: gl.tensor, G: gl.con
             run = stack_up(sums[first : first + RUN])
             shares += (gl.allocate_shared_memory(gl.float32, run.shape, plain(4), run),)
         barrier()
-        ptx.exit_where(part > 0)
+        ptx.exit_where(gl.where(has_more, False, part > 0))
         sums = ()
         for index in gl.static_range(len(shares)):
             total = shares[index].slice(0, 1, 1).load(RUNS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from briskmoe.kernels.common import chunking
+from briskmoe.kernels.common import chunking, ranking
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.portable import layout as layout
 from briskmoe.kernels.portable import rules
@@ -12,6 +12,7 @@ NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
 INT8_SCHEDULES: tuple[str, ...] = ()
 candidates, scratch_bytes = rules.candidates, chunking.scratch_bytes
+ranked_paths = ranking.usual_paths
 
 
 def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
