@@ -52,6 +52,8 @@ def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[
         shapes.insert(0, shapes[3])
     elif tokens == 1 and stack.bits == 8:
         shapes.insert(0, shapes[2])
+    if steps_of(stack) == 1:  # so little to do that fewer warps can win
+        shapes.insert(1, shapes.pop())
     tiles = []
     for fragments, most_warps, size in shapes:
         steps, split = steps_of(stack), _split(most_warps, 2 * top_k * steps_of(stack))
