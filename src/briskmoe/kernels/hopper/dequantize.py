@@ -57,33 +57,41 @@ def late_scale(scale: gl.tensor) -> gl.tensor:
     return scale.to(gl.float32)
 
 
+@gluon.constexpr_function
+def _scale_index(stack: StackSpec, group: int, half: int) -> int:
+    """Among the lane's scales of one step."""
+    groups = 128 // min(stack.group or 128, 128)
+    return half * groups + group * groups // 4
+
+
+@gluon.constexpr_function
+def _scale_half(stack: StackSpec, group: int, half: int) -> int:
+    """Which of the two values of `_scale_pair` is the group's."""
+    if stack.format.has_global_scale:
+        return group % 2
+    has_two = stack.scale_dtype in ("bfloat16", "float16") and not stack.zero_points
+    return _scale_index(stack, group, half) % 2 * has_two
+
+
 @gluon.jit
-def _multiplier(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
-    """The bf16 pair that scales one group and makes up its shortfall."""
-    if len(scales) == 0:
-        pair = gl.to_tensor(0x7B807B80)
-    elif STACK.format.has_blocks:
+def _scale_pair(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
+    """Two bf16. One scales the group and makes up its shortfall; the other may be another group's."""
+    INDEX: gl.constexpr = _scale_index(STACK, GROUP, HALF)
+    if STACK.format.has_blocks:
         pair = ptx.pair_of(scales[HALF].to(gl.float32, bitcast=True) * 2.0**120)
     elif STACK.scale_dtype == "uint8":
-        pair = ptx.pick_bytes(scales[HALF], 0, 0x4040 + 0x101 * GROUP) * 128
+        pair = ptx.byte_of(scales[HALF], GROUP, 128)
     elif STACK.format.has_global_scale:
         # Two e4m3 scales at once. Lanes 0 and 1 of a quad hold a group's first 16 columns.
         selectors = 0xA280 + 0x4444 * (GROUP // 2) + 0x1111 * (ptx.lane_in_quad(scales[0]) >> 1)
-        both = ptx.pick_bytes(scales[2 * HALF], scales[2 * HALF + 1], selectors) * 16 & -0x780F7810
-        both = ptx.multiply_pairs(ptx.multiply_pairs(both, 0x7B807B80), 0x7A807A80)  # by 2^120, then 2^118
-        pair = ptx.pick_bytes(both, 0, 0x3232 if GROUP % 2 else 0x1010)
+        pair = ptx.pick_bytes(scales[2 * HALF], scales[2 * HALF + 1], selectors) * 16 & -0x780F7810
+        pair = ptx.multiply_pairs(ptx.multiply_pairs(pair, 0x7B807B80), 0x7A807A80)  # by 2^120, then 2^118
+    elif STACK.scale_dtype == "float32":
+        pair = ptx.pair_of(scales[INDEX].to(gl.float32, bitcast=True))
     else:
-        GROUPS: gl.constexpr = 128 // min(STACK.group, 128)
-        ITEM: gl.constexpr = HALF * GROUPS + GROUP * GROUPS // 4
-        if STACK.scale_dtype == "float32":
-            pair = ptx.pair_of(scales[ITEM].to(gl.float32, bitcast=True))
-        else:
-            if STACK.zero_points:
-                pair = ptx.pick_bytes(scales[ITEM], 0, 0x1010)
-            else:
-                pair = ptx.pick_bytes(scales[ITEM // 2], 0, 0x3232 if ITEM % 2 else 0x1010)
-            if STACK.scale_dtype == "float16":
-                pair = ptx.fp16_pair_to_bf16(pair)
+        pair = scales[INDEX if STACK.zero_points else INDEX // 2]
+        if STACK.scale_dtype == "float16":
+            pair = ptx.fp16_pair_to_bf16(pair)
     return pair
 
 
@@ -94,13 +102,13 @@ def _nibble_pair(word: gl.tensor, PAIR: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scale: gl.tensor) -> gl.tensor:
-    """(code − 8) × scale, rounded once."""
-    codes = _nibble_pair(word, PAIR)
-    slope = ptx.multiply_pairs(scale, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
+def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scales: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """(code − 8) × one of two scales, rounded once."""
+    slopes = ptx.multiply_pairs(scales, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
     # The last term is 0x80008000, the two signs.
-    offset = ptx.multiply_pairs(scale, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000)
-    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", codes, slope, offset)
+    offsets = ptx.multiply_pairs(scales, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000)
+    slope, offset = ptx.repeat_half(slopes, WHICH), ptx.repeat_half(offsets, WHICH)
+    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, PAIR), slope, offset)
 
 
 @gluon.jit
@@ -125,7 +133,7 @@ def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
             both = ptx.apply("lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, magnitudes, 0)
             pair = (both if j % 2 else both * 16) & -0x7E3F7E40  # 0x81C081C0
         else:
-            pair = _scale_int4(words[HALF], j, 0x3F803F80)
+            pair = _scale_int4(words[HALF], j, 0x3F803F80, 0)
         pairs += (pair,)
     return pairs
 
@@ -135,21 +143,32 @@ def to_bf16(
     words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
 ) -> gl.tuple:
     """The same pairs, times their group's scale."""
-    if STACK.zero_points:
-        GROUPS: gl.constexpr = 128 // min(STACK.group, 128)
-        offset, pairs = ptx.pick_bytes(scales[HALF * GROUPS + GROUP * GROUPS // 4], 0, 0x3232), ()
-        for j in gl.static_range(4):
-            slope = (127 + 133 - j % 2 * 4 - _INT4_SHORTFALL) * 0x00800080
-            exact = ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(words[HALF], j), slope, offset)
-            pairs += (ptx.multiply_pairs(exact, _multiplier(scales, GROUP, HALF, STACK)),)
-    elif STACK.element == "int4" and len(scales) > 0:
+    WHICH: gl.constexpr = _scale_half(STACK, GROUP, HALF)
+    if len(scales) == 0:
+        pairs = widen(words, HALF, STACK)
+        if STACK.bits == 8:
+            pairs = [ptx.multiply_pairs(pair, 0x7B807B80) for pair in pairs]  # 2^120
+    elif STACK.element == "int4" and not STACK.zero_points:
         pairs = ()
         for j in gl.static_range(4):
-            pairs += (_scale_int4(words[HALF], j, _multiplier(scales, GROUP, HALF, STACK)),)
+            pairs += (_scale_int4(words[HALF], j, _scale_pair(scales, GROUP, HALF, STACK), WHICH),)
     else:
-        pairs = widen(words, HALF, STACK)
-        if STACK.bits == 8 or len(scales) > 0:
-            pairs = [ptx.multiply_pairs(pair, _multiplier(scales, GROUP, HALF, STACK)) for pair in pairs]
+        if STACK.zero_points:
+            offset = ptx.repeat_half(scales[_scale_index(STACK, GROUP, HALF)], 1)
+            pairs = _subtract_zero_point(words[HALF], offset)
+        else:
+            pairs = widen(words, HALF, STACK)
+        scale = ptx.repeat_half(_scale_pair(scales, GROUP, HALF, STACK), WHICH)
+        pairs = [ptx.multiply_pairs(pair, scale) for pair in pairs]
+    return pairs
+
+
+@gluon.jit
+def _subtract_zero_point(word: gl.tensor, offset: gl.tensor) -> gl.tuple:
+    pairs = ()
+    for j in gl.static_range(4):
+        slope = (127 + 133 - j % 2 * 4 - _INT4_SHORTFALL) * 0x00800080
+        pairs += (ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, j), slope, offset),)
     return pairs
 
 

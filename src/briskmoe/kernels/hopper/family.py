@@ -46,7 +46,7 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         reason = limits.why_not_pipelined(layer.up, plan.up, target)
         return reason or limits.why_not_pipelined(layer.down, plan.down, target, limits.output_of(plan))
     sums = plan.schedule in limits.SUMMING
-    widths = {"direct": (1,), "streamed": (8,), "dense": (1, 2, 8, 16, 32)}.get(plan.schedule, (2, 8))
+    widths = {"direct": (1,), "streamed": (8, 16), "dense": (1, 2, 8, 16, 32)}.get(plan.schedule, (2, 8))
     if up.block_m not in widths or down.block_m not in ((1,) if sums else widths):
         return f"{plan.schedule} has no kernels for these values of block_m"
     if call.slots // up.block_m + layer.up.experts > _MOST_GRID_ROWS:

@@ -71,11 +71,8 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     """The register cap of a streamed GEMM. Without one, ptxas takes so many that occupancy falls."""
     fragments, blocks = tile.block_n // 16 * tile.split_k // tile.warps, cdiv(tile.block_m, 8)
     steps = tile.stages * tile.block_k // STEP
-    terms = (
-        2
-        * fragments
-        * ((stack.bits < 16 and not (stack.element == "int4" and stack.group)) + bool(stack.bias_dtype))
-    )
+    has_row_scale = stack.bits < 16 and not (stack.element == "int4" and stack.group)
+    terms = 2 * (has_row_scale + bool(stack.bias_dtype)) * (fragments if summed_slots else 1)
     scales = (
         2 * bool(stack.group) if tile.block_m <= 2 and not stack.must_scale_weights else scale_words(stack)
     )
@@ -83,7 +80,12 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     step = fragments * (2 * bits + scales) + (4 if tile.block_m <= 2 else 16 * blocks)
     loaded = steps * step + (tile.stages * (terms + 3) if summed_slots else terms)
     decoding = 6 + steps + 8 * stack.must_scale_weights if stack.bits == 4 else 0
-    needed = round_up(loaded + decoding + 6 * fragments * blocks + 28, 8)
+    # Decoding 4 bits for a wide tile takes so long that more warps gain more than spare registers do.
+    if stack.bits == 4 and tile.block_m > 2:
+        spare = 13 + 4 * scales * (stack.element == "int4" and not stack.must_scale_weights)
+    else:
+        spare = 28 + 2 * fragments * blocks
+    needed = round_up(loaded + decoding + 4 * fragments * blocks + spare, 8)
     # Take all that is free at the same occupancy, and no more than one program's warps can have.
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 

@@ -180,10 +180,21 @@ def pick_bytes(low: gl.tensor, high: gl.tensor, selectors: gl.tensor) -> gl.tens
     return apply("prmt.b32 $0, $1, $2, $3;", low, high, selectors)
 
 
+@gluon.constexpr_function
+def _repeating_text(half: int) -> str:
+    return f"{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; mov.b32 $0, {{h{half}, h{half}}}; }}"
+
+
 @gluon.jit
-def byte_of(word: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    """As a dot product, which runs beside the bit operations that limit decoding."""
-    return apply("dp4a.u32.u32 $0, $1, $2, $3;", word, 1 << 8 * INDEX, 0)
+def repeat_half(word: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Arithmetic on pairs does this to its operands at no cost."""
+    return apply(_repeating_text(HALF), word, word, word)
+
+
+@gluon.jit
+def byte_of(word: gl.tensor, INDEX: gl.constexpr, FACTOR: gl.constexpr = 1) -> gl.tensor:
+    """Times `FACTOR`. A dot product runs beside the bit operations that limit decoding."""
+    return apply("dp4a.u32.u32 $0, $1, $2, $3;", word, gl.to_tensor(FACTOR) << 8 * INDEX, 0)
 
 
 @gluon.jit

@@ -23,7 +23,12 @@ _LEAST_INT8_TOKENS = 1024
 # Mean slots of an expert, by the weights' bits. With more, tiles of two would read too many experts twice.
 _MOST_NARROW_SLOTS = {4: 0.5, 8: 0.3, 16: 0.3}
 _MOST_SUMMED_SLOTS = 0.125  # likewise, for a down GEMM that goes token by token
-_MOST_STREAMED_SLOTS = 4  # likewise, for tiles of eight
+_MOST_WIDE_SLOTS = {4: 6, 8: 4, 16: 4}  # likewise, for tiles of eight
+_MOST_STREAMED_SLOTS = {4: 12, 8: 8, 16: 8}  # likewise, for tiles of sixteen
+# In a longer batch, pipelined tiles are enough to fill the GPU, and suffer less from popular experts.
+_MOST_STREAMED_TOKENS, _MOST_STREAMED_SLOTS_BEYOND = 64, 4
+# Without a sort, a program starts for every slot. Where experts repeat, many then find no work.
+_MOST_REPEATING_SLOTS = {4: 32, 8: 128, 16: 128}
 
 
 def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -39,7 +44,9 @@ def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
 def ranked_paths(layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
     if call.bucket == 1:
         return DIRECT, SMALL_BATCH, GROUPED
-    if call.bucket > 32 or call.slots_per_expert(layer.up.experts) > _MOST_STREAMED_SLOTS:
+    mean, bits = call.slots_per_expert(layer.up.experts), layer.up.bits
+    repeats = mean >= 1.5 and mean * layer.up.experts > _MOST_REPEATING_SLOTS[bits]
+    if call.bucket > 32 or mean > _MOST_WIDE_SLOTS[bits] or repeats:
         return GROUPED, SMALL_BATCH, DIRECT
     return (SMALL_BATCH, DIRECT, GROUPED) if call.bucket <= 4 else (SMALL_BATCH, GROUPED, DIRECT)
 
@@ -80,11 +87,20 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
     if call.atomic and call.top_k <= limits.MOST_ATOMIC_SLOTS:
         adding = _with_output(layer, pipelined, target, atomic=True)
         pipelined = adding + pipelined if call.bucket >= _LEAST_ATOMIC_TOKENS else pipelined + adding
-    if mean > 1.5 * _MOST_STREAMED_SLOTS or call.bucket < 16:
+    most = _MOST_STREAMED_SLOTS[layer.up.bits]
+    if mean > 1.5 * most or call.bucket < 8:
         return pipelined
-    downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False)]
-    streamed = _streamed_plans(streamed_rules.wide(layer.up, is_crowded=True), downs)
-    return streamed + pipelined if mean <= _MOST_STREAMED_SLOTS else pipelined + streamed
+    widths = (8, 16) if mean <= _MOST_WIDE_SLOTS[layer.up.bits] else (16, 8)
+    best, other = (_sorted_streamed_plans(layer, tokens) for tokens in widths)
+    streamed = in_turns(best, other[:1] * (4 <= mean <= 8))
+    if mean <= (most if call.bucket <= _MOST_STREAMED_TOKENS else _MOST_STREAMED_SLOTS_BEYOND):
+        return in_turns(streamed, pipelined)
+    return pipelined + streamed
+
+
+def _sorted_streamed_plans(layer: LayerSpec, tokens: int) -> list[Plan]:
+    downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False, tokens)]
+    return _streamed_plans(streamed_rules.wide(layer.up, True, tokens), downs)
 
 
 def _with_output(layer: LayerSpec, plans: list[Plan], target: Target, *, atomic: bool) -> list[Plan]:

@@ -124,37 +124,24 @@ def _multiply(
     BLOCKS: gl.constexpr = (G.tile.block_m + 7) // 8
     frags, part, lane = place
     if expert >= 0:
-        source_rows = ()
-        for block in gl.static_range(BLOCKS):
-            member = ptx.from_lane(slot, warp.member_of(lane, block, G))
-            member = gl.where(member >= 0, member, ptx.from_lane(slot, 0))
-            source_rows += (member // G.top_k if G.role == "up" else member,)
-        terms = warp.load_row_terms(stack, expert, frags, lane, G)
+        source_rows = _source_rows(slot, lane, G)
+        terms = warp.load_spread_terms(stack, expert, frags, lane, G)
         sums = [warp.zeros(4 * BLOCKS, G) for _ in frags]
         for first in range(0, warp.step_count(G), STAGES * G.tile.split_k):
             steps = warp.round_of(first, part, warp.step_count(G), G)
-            weights, activations = (), ()
-            for stage in gl.static_range(STAGES):
-                weights += (
-                    [warp.load_weights(stack, expert, frag, steps[stage][:2], lane, G) for frag in frags],
-                )
+            weights = [warp.load_weights(stack, expert, frags, step, lane, G) for step in steps]
             if G.role == "down":
                 await_inputs(G.dependent)
                 if len(after) and first == 0:
                     ptx.await_count(after[0], after[1])
-            for stage in gl.static_range(STAGES):
-                activations += (
-                    [warp.load_activations(source, row, steps[stage][:2], lane, G) for row in source_rows],
-                )
+            activations = [
+                [warp.load_activations(source, row, step, lane, G) for row in source_rows] for step in steps
+            ]
             ptx.keep_order()
             for stage in gl.static_range(STAGES):
-                operands, added = (
-                    [warp.as_operand(pairs, source, lane, G) for pairs in activations[stage]],
-                    (),
-                )
+                operands, added = [warp.as_operand(each, source, lane, G) for each in activations[stage]], ()
                 for index in gl.static_range(len(frags)):
-                    updated = warp.multiply_step(weights[stage][index], operands, sums[index], G)
-                    added += (warp.choose(steps[stage][2], updated, sums[index]),)
+                    added += (warp.multiply_step(weights[stage][index], operands, sums[index], G),)
                 sums = added
         if G.role == "up" and G.is_shared:
             # A shared expert follows the router, which has waited for x but may still use this scratch.
@@ -162,9 +149,19 @@ def _multiply(
         totals = ()
         for index in gl.static_range(len(frags)):
             totals += sums[index][::2] if G.tile.block_m == 1 else sums[index]
-        _finish(
-            warp.sum_over_columns(totals, part, lane, G, has_more), terms, routing, out, frags, slot, lane, G
-        )
+        totals = warp.sum_over_columns(totals, part, lane, G, has_more)
+        _finish(totals, warp.gather_terms(stack, terms, lane, len(frags)), routing, out, frags, slot, lane, G)
+
+
+@gluon.jit
+def _source_rows(slots: gl.tensor, lane: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The lane's row of activations, for each eight tokens. An absent member repeats the first."""
+    rows = ()
+    for block in gl.static_range((G.tile.block_m + 7) // 8):
+        slot = ptx.from_lane(slots, warp.member_of(lane, block, G))
+        slot = gl.where(slot >= 0, slot, ptx.from_lane(slots, 0))
+        rows += (slot // G.top_k if G.role == "up" else slot,)
+    return rows
 
 
 @gluon.jit

@@ -25,21 +25,24 @@ def narrow(stack: StackSpec, tokens: int, call: CallSpec, target: Target) -> lis
     return [_tile(stack, tokens, count, split, split, size) for count, split, size in [leader, *shapes]]
 
 
-def wide(stack: StackSpec, is_crowded: bool = False) -> list[Tile]:
-    """For an up GEMM of eight tokens, whose activations can outweigh one fragment of the weights."""
-    shapes = [(4, 4, 4), (2, 2, 4), (2, 4, 4)] if stack.bits == 4 else [(1, 4, 4), (2, 4, 4)]
-    if is_crowded and stack.bits == 8:
-        shapes.reverse()
-    return [_tile(stack, 8, fragments, 4, split, size) for fragments, split, size in shapes]
-
-
-def by_expert(stack: StackSpec, is_sparse: bool) -> list[Tile]:
-    """For a down GEMM of one expert. With many columns undivided, the last programs would run alone."""
-    whole = [_tile(stack, 8, 2, 4, 1, 2), _tile(stack, 8, 1, 4, 1, 4)]
-    divided = wide(stack, is_crowded=True)[:2] * (steps_of(stack) >= 8)
+def wide(stack: StackSpec, is_crowded: bool, tokens: int = 8) -> list[Tile]:
+    """For an up GEMM of 8 or 16 tokens, whose activations can outweigh one fragment of the weights."""
     if stack.bits == 4:
-        return [*[_tile(stack, 2, 1, 4, 1, 4)] * is_sparse, *divided, _tile(stack, 8, 4, 4, 1, 4), whole[0]]
-    return divided + whole
+        shapes = [(4, 4), (2, 2), (2, 4), (4, 2)] if tokens == 8 else [(4, 4), (4, 2)]
+    else:
+        shapes = [(2, 4), (2, 2), (1, 4)] if is_crowded else [(1, 4), (2, 4)]
+    return [_tile(stack, tokens, fragments, 4, split, 4) for fragments, split in shapes]
+
+
+def by_expert(stack: StackSpec, is_sparse: bool, tokens: int = 8) -> list[Tile]:
+    """For a down GEMM of one expert. With many columns undivided, the last programs would run alone."""
+    whole = [_tile(stack, tokens, 2, 4, 1, 2), _tile(stack, tokens, 1, 4, 1, 4)]
+    divided = wide(stack, True, tokens)[:2] * (steps_of(stack) >= 8)
+    halved = [_tile(stack, tokens, 4 if stack.bits == 4 else 2, 4, 2, 4)] * (steps_of(stack) >= 4)
+    if stack.bits == 4:
+        narrow = [_tile(stack, 2, 1, 4, 1, 4)] * is_sparse
+        return [*narrow, *divided, _tile(stack, tokens, 4, 4, 1, 4), *halved, whole[0]]
+    return divided + (whole + halved if is_sparse else halved + whole)
 
 
 def by_token(stack: StackSpec, tokens: int, top_k: int, target: Target) -> list[Tile]:

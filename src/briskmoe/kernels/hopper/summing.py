@@ -140,9 +140,7 @@ def _load_round(
         terms += (warp.load_row_terms(stack, expert, frags, lane, G),)
         counts += ((experts[stage] >= 0) & items[stage][2],)
         for step in gl.static_range(RUN):
-            weights += (
-                [warp.load_weights(stack, expert, frag, (starts[stage], step), lane, G) for frag in frags],
-            )
+            weights += (warp.load_weights(stack, expert, frags, (starts[stage], step), lane, G),)
     if _decodes_early(G):
         weights = [[warp.widen_step(one, G) for one in of_step] for of_step in weights]
         ptx.keep_order()
@@ -159,7 +157,7 @@ def _add_round(
     frags, lane, activations = place[0], place[2], ()
     for at in gl.static_range(STAGES * RUN):
         activations += (
-            warp.load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN), lane, G),
+            warp.load_activations(source, slots[at // RUN], (starts[at // RUN], at % RUN, True), lane, G),
         )
     ptx.keep_order()
     for stage in gl.static_range(STAGES):

@@ -139,42 +139,77 @@ def load_row_terms(
 
 
 @gluon.jit
-def load_weights(
-    stack: PackedStack, expert: gl.tensor, frag: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+def load_spread_terms(
+    stack: PackedStack, expert: gl.tensor, frags: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
-    """The lane's words of codes, and its scales."""
+    """A quad's lanes have the same rows, so each holds the terms of just one fragment."""
+    return load_row_terms(stack, expert, (frags[0] + lane % 4 % len(frags),), lane, G)
+
+
+@gluon.jit
+def gather_terms(stack: PackedStack, spread: gl.tuple, lane: gl.tensor, FRAGS: gl.constexpr) -> gl.tuple:
+    """What `load_row_terms` would have given."""
+    terms = ()
+    for index in gl.static_range(2 * FRAGS):
+        scale, bias = spread[index % 2]
+        if FRAGS > 1 and stack.row_scale is not None:
+            scale = ptx.from_lane(scale, lane // 4 * 4 + index // 2)
+        if FRAGS > 1 and stack.bias is not None:
+            bias = ptx.from_lane(bias.to(gl.float32), lane // 4 * 4 + index // 2)
+        terms += ((scale, bias),)
+    return terms
+
+
+@gluon.jit
+def load_weights(
+    stack: PackedStack, expert: gl.tensor, frags: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """For each fragment, the lane's words of codes and its scales."""
     if G.stack.layout == "rows":
-        weights = _load_rows(stack, row_of(frag, lane, 0, G), step, lane, G)
+        weights = [_load_rows(stack, row_of(frag, lane, 0, G), step, lane, G) for frag in frags]
     else:
-        frag = gl.minimum(frag, G.stack.rows // 16 - 1)
-        UNITS: gl.constexpr = G.stack.bits // 2
-        address = stack.codes + (expert * (G.stack.rows // 16) + frag).to(gl.int64) * (
-            step_count(G) * UNITS * 128
-        )
-        address = address + (step[0] * (UNITS * 128) + lane * 4) + step[1] * (UNITS * 128)
-        words = ()
-        for unit in gl.static_range(UNITS):
-            words += ptx.load_words(address + unit * 128, None, 4, True)
-        weights = (words, _load_scales(stack, expert, frag, step, lane, G) if G.stack.group else ())
+        # Fragments at constant distances share their address registers, as steps do.
+        TOTAL: gl.constexpr = G.stack.rows // 16
+        ARE_WHOLE: gl.constexpr = TOTAL % len(frags) == 0
+        first, weights = gl.minimum(frags[0], TOTAL - (len(frags) if ARE_WHOLE else 1)), ()
+        for index in gl.static_range(len(frags)):
+            frag = first, index if ARE_WHOLE else gl.minimum(index, TOTAL - 1 - first)
+            codes = _load_codes(stack, expert, frag, step, lane, G)
+            weights += ((codes, _load_scales(stack, expert, frag, step, lane, G) if G.stack.group else ()),)
     return weights
 
 
 @gluon.jit
+def _load_codes(
+    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    STEP_WORDS: gl.constexpr = 64 * G.stack.bits
+    FRAG_WORDS: gl.constexpr = step_count(G) * STEP_WORDS
+    address = stack.codes + (expert * (G.stack.rows // 16) + frag[0]).to(gl.int64) * FRAG_WORDS
+    address = address + (step[0] * STEP_WORDS + lane * 4) + (frag[1] * FRAG_WORDS + step[1] * STEP_WORDS)
+    words = ()
+    for start in gl.static_range(0, STEP_WORDS, 128):
+        words += ptx.load_words(address + start, None, 4, True)
+    return words
+
+
+@gluon.jit
 def _load_scales(
-    stack: PackedStack, expert: gl.tensor, frag: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
     WORDS: gl.constexpr = scale_words(G.stack)
     ROWS: gl.constexpr = 1 if G.stack.format.has_blocks else 8  # of a fragment's half, that have their own
     STEP_WORDS: gl.constexpr = G.stack.rows // 16 * ROWS * WORDS
     address = stack.group_scale + (expert * step_count(G) + step[0]).to(gl.int64) * STEP_WORDS
-    address += (frag * ROWS + lane // 4 % ROWS) * WORDS
+    address += (frag[0] * ROWS + lane // 4 % ROWS) * WORDS
+    distance = step[1] * STEP_WORDS + frag[1] * (ROWS * WORDS)
     if _scales_sums(G):
         GROUPS: gl.constexpr = 128 // min(G.stack.group, 128)
         own = address.to(gl.pointer_type(_scale_type(G))) + lane % 4 * GROUPS // 4
-        own += step[1] * (STEP_WORDS // WORDS * 2 * GROUPS)
+        own += distance // WORDS * (2 * GROUPS)
         scales = (gl.load(own), gl.load(own + GROUPS))
     else:
-        scales = ptx.load_words(address + step[1] * STEP_WORDS, None, WORDS, True)
+        scales = ptx.load_words(address + distance, None, WORDS, True)
     return scales
 
 
@@ -221,7 +256,10 @@ def member_of(lane: gl.tensor, BLOCK: gl.constexpr, G: gl.constexpr) -> gl.tenso
 def load_activations(
     source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
-    """The 16-bit pairs of one row that meet the lane's weights: four of each group, or of its own group."""
+    """The 16-bit pairs of one row that meet the lane's weights: four of each group, or of its own group.
+
+    They are zeros in a step that does not exist.
+    """
     BY_ROWS: gl.constexpr = G.stack.layout == "rows"
     start = step[0] * 128 + lane % 4 * (16 if BY_ROWS else 8)
     if is_narrow(G):
@@ -230,9 +268,8 @@ def load_activations(
     for group in gl.static_range(1 if is_narrow(G) else 4):
         distance = step[1] * 128 + group // 2 * 64 + group % 2 * (8 if BY_ROWS else 32)
         address = (source + (row * G.stack.columns + start) + distance).to(gl.pointer_type(gl.int32))
-        pairs += ptx.load_words(
-            address, start + distance < G.stack.columns if G.stack.columns % 128 else None, 4, False
-        )
+        exists = step[2] & (start + distance < G.stack.columns) if G.stack.columns % 128 else step[2]
+        pairs += ptx.load_words(address, exists, 4, False)
     return pairs
 
 
