@@ -75,6 +75,7 @@ def test_in_kernels(kernel_device, name, tokens):
         ("qwen", 2),
         ("qwen", 7),
         ("deepseek", 11),
+        ("qwen", 30),
         ("qwen", 33),
     ],
 )
