@@ -22,6 +22,9 @@ _LEAST_ATOMIC_TOKENS = 1024
 _LEAST_INT8_TOKENS = 1024
 # Mean slots of an expert, by the weights' bits. With more, tiles of two would read too many experts twice.
 _MOST_NARROW_SLOTS = {4: 0.5, 8: 0.3, 16: 0.3}
+_MOST_DECODED_AGAIN_SLOTS = (
+    0.2  # likewise, for them to lead where popular 4-bit experts are also decoded twice
+)
 _MOST_SUMMED_SLOTS = 0.125  # likewise, for a down GEMM that goes token by token
 _MOST_WIDE_SLOTS = {4: 6, 8: 4, 16: 4}  # likewise, for tiles of eight
 _MOST_STREAMED_SLOTS = {4: 12, 8: 8, 16: 8}  # likewise, for tiles of sixteen
@@ -73,11 +76,18 @@ def _sort_free_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     narrow = streamed_rules.narrow(up, 2, call, target)[:3] * (is_sparse or call.bucket <= 2)
     wide = streamed_rules.wide(up, is_crowded=mean > 1.5)
     ups = narrow[:1] + wide[:1] + narrow[1:] if narrow else wide
-    downs = [("small_batch", tile) for tile in streamed_rules.by_expert(down, is_sparse)]
+    down_tiles = streamed_rules.by_expert(down, is_sparse)
+    if up.bits == 4 and call.bucket >= 8 and mean > _MOST_DECODED_AGAIN_SLOTS:
+        ups, down_tiles = _led_by_wide(ups), _led_by_wide(down_tiles)
+    downs = [("small_batch", tile) for tile in down_tiles]
     summed = [("small_batch_summed", tile) for tile in by_token[:3]]
     if call.bucket <= 2 or mean <= _MOST_SUMMED_SLOTS:
         return _streamed_plans(ups, in_turns(summed, downs))
     return _streamed_plans(ups, in_turns(downs, summed[:2] * is_sparse))
+
+
+def _led_by_wide(tiles: list[Tile]) -> list[Tile]:
+    return [next(tile for tile in tiles if tile.block_m > 2), *tiles]
 
 
 def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
