@@ -22,9 +22,7 @@ _LEAST_ATOMIC_TOKENS = 1024
 _LEAST_INT8_TOKENS = 1024
 # Mean slots of an expert, by the weights' bits. With more, tiles of two would read too many experts twice.
 _MOST_NARROW_SLOTS = {4: 0.5, 8: 0.3, 16: 0.3}
-_MOST_DECODED_AGAIN_SLOTS = (
-    0.2  # likewise, for them to lead where popular 4-bit experts are also decoded twice
-)
+_MOST_LEADING_NARROW_SLOTS = 0.3  # likewise, for them to rank first from 8 tokens on
 _MOST_SUMMED_SLOTS = 0.125  # likewise, for a down GEMM that goes token by token
 _MOST_WIDE_SLOTS = {4: 6, 8: 4, 16: 4}  # likewise, for tiles of eight
 _MOST_STREAMED_SLOTS = {4: 12, 8: 8, 16: 8}  # likewise, for tiles of sixteen
@@ -77,7 +75,7 @@ def _sort_free_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
     wide = streamed_rules.wide(up, is_crowded=mean > 1.5)
     ups = narrow[:1] + wide[:1] + narrow[1:] if narrow else wide
     down_tiles = streamed_rules.by_expert(down, is_sparse)
-    if up.bits == 4 and call.bucket >= 8 and mean > _MOST_DECODED_AGAIN_SLOTS:
+    if call.bucket >= 8 and is_sparse and mean > _MOST_LEADING_NARROW_SLOTS:
         ups, down_tiles = _led_by_wide(ups), _led_by_wide(down_tiles)
     downs = [("small_batch", tile) for tile in down_tiles]
     summed = [("small_batch_summed", tile) for tile in by_token[:3]]

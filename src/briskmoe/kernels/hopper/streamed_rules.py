@@ -41,7 +41,9 @@ def by_expert(stack: StackSpec, is_sparse: bool, tokens: int = 8) -> list[Tile]:
     halved = [_tile(stack, tokens, 4 if stack.bits == 4 else 2, 4, 2, 4)] * (steps_of(stack) >= 4)
     if stack.bits == 4:
         narrow = [_tile(stack, 2, 1, 4, 1, 4)] * is_sparse
-        return [*narrow, *divided, _tile(stack, tokens, 4, 4, 1, 4), *halved, whole[0]]
+        tall, others = _tile(stack, tokens, 4, 4, 1, 4), [*halved, whole[0]]
+        has_few_programs = tokens == 8 and stack.rows < 16 * tall.block_n
+        return narrow + divided + ([*others, tall] if has_few_programs else [tall, *others])
     return divided + (whole + halved if is_sparse else halved + whole)
 
 
