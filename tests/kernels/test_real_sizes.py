@@ -1,5 +1,7 @@
 """Layers of real models' widths, long batches, and tensors with more than 2^31 elements."""
 
+import gc
+
 import pytest
 import torch
 from filelock import FileLock
@@ -23,6 +25,8 @@ def one_at_a_time(tmp_path_factory):
     """For tests that take 14 to 20 GB of the GPU, which all workers share."""
     with FileLock(tmp_path_factory.getbasetemp().parent / "large_tests.lock"):
         yield
+        gc.collect()  # a reference cycle would hold the tensors into the next turn
+        torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.table_file import read_table
 from briskmoe.specs import ARCHITECTURES, BUCKETS, target_of
 from briskmoe.tools.calls import LayerCall
+from briskmoe.tools.synthetic import meta_layer
 from briskmoe.tools.tuning.benchmark import Benchmark
 from briskmoe.tools.tuning.checking import faults_of
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS, PUBLISHED
@@ -62,6 +63,10 @@ def test_rows_were_measured_on_nvidia_cards(file):
     assert all(row.us and row.card and row.arch.startswith("sm_") for row in read_table(file))
 
 
+def plan_of(row, layer, target):
+    return legal_plan(row.plan, layer.spec, row.shape.call(row.bucket), target)
+
+
 @pytest.mark.gpu
 @pytest.mark.timeout(900, method="thread")  # a table has up to a hundred kernels
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
@@ -70,14 +75,19 @@ def test_every_row_is_right_at_both_ends_of_its_bucket(file):
     rows = [row for row in read_table(file) if row.arch == target.arch]
     if not rows:
         pytest.skip(f"no rows for {target.arch}")
+    # Compiling takes minutes, so it comes before the layers take memory that other workers need.
+    calls = [
+        LayerCall(
+            row.shape,
+            row.shape.call(row.bucket),
+            plan_of(row, meta_layer(row.shape, target.arch), target),
+            target,
+        )
+        for row in rows
+    ]
+    load_together(launch for call in calls for launch in call.launches())
     for shape in dict.fromkeys(row.shape for row in rows):
         benchmark = Benchmark(shape, max(row.bucket for row in rows), target, "cuda:0")
-        calls = []
         for row in (row for row in rows if row.shape == shape):
-            call = shape.call(row.bucket)
-            calls.append(
-                LayerCall(shape, call, legal_plan(row.plan, benchmark.copies[0].spec, call, target), target)
-            )
-        load_together(launch for call in calls for launch in call.launches())
-        for call in calls:
-            assert benchmark.time(call.call.bucket, call.plan) > 0
+            assert benchmark.time(row.bucket, plan_of(row, benchmark.copies[0], target)) > 0
+        del benchmark
