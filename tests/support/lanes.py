@@ -69,6 +69,9 @@ def _run_in_python(patch):
     patch.setattr(ptx, "lane_in_quad", lambda like: torch.arange(4, dtype=torch.int32))
     patch.setattr(ptx, "pair_of", lambda value: _packed(torch.stack([value, value], -1)))
     patch.setattr(ptx, "fp16_pair_to_bf16", lambda pair: _packed(_pairs(pair, torch.float16)))
+    patch.setattr(
+        ptx, "repeat_half", lambda word, half: _word((_word(word).long() >> 16 * half & 0xFFFF) * 0x10001)
+    )
     patch.setattr(gl, "static_range", range)
     patch.setattr(gl, "to_tensor", _word)
     patch.setattr(torch.Tensor, "to", _with_bitcast(torch.Tensor.to))
