@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
-from briskmoe.kernels.packing import layout_for, pack, unpack
+from briskmoe.kernels.packing import pack, unpack
 from support import lanes, oracle
 from support.layers import STORAGES, random_stack, seeded
 
@@ -13,13 +13,12 @@ def stack_of(storage):
     return random_stack(storage, 1, 256, 384, gated=True)
 
 
-HELD = [storage for storage in STORAGES if layout_for([stack_of(storage)], "sm_90") == FRAGMENTS]
 FOLDED = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp4", "int4_channel"]
 ROUNDED_TO_BF16 = {"fp16": 2.0**-8, "int4_group": 2.0**-8}
 ROUNDED_TO_BF16 |= dict.fromkeys(("fp8_block", "int4_group128_zeros"), 2.0**-7)  # their scales are too
 
 
-@pytest.mark.parametrize("storage", HELD)
+@pytest.mark.parametrize("storage", lanes.IN_FRAGMENTS)
 def test_to_bf16(storage, monkeypatch):
     stack = stack_of(storage)
     got = lanes.decoded(*pack(stack, FRAGMENTS), "a16", monkeypatch)

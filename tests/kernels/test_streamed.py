@@ -5,13 +5,13 @@ import torch
 
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import GROUPED, CallSpec
+from support.lanes import IN_FRAGMENTS
 from support.layers import STORAGES, random_inputs, random_model
 from support.rig import MAIN, Rig
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(MAIN.name != "hopper", reason="needs a Hopper GPU")]
 
 COUNTS = 1, 8, 9, 16, 17, 40  # of each expert's slots
-IN_FRAGMENTS = [name for name in STORAGES if name != "fp8_block32_e8m0"]
 
 
 def crowded(storage):

@@ -6,6 +6,14 @@ import torch
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.hopper import dequantize, layout, ptx
+from briskmoe.kernels.packing import layout_for
+from support.layers import STORAGES, random_stack
+
+IN_FRAGMENTS = [
+    name
+    for name in STORAGES
+    if layout_for([random_stack(name, 1, 256, 384, gated=True)], "sm_90") == layout.NAME
+]
 
 
 def _word(value):
