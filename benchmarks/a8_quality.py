@@ -4,7 +4,6 @@ The library's CPU path leaves activations unrounded. This shows what a8 costs wi
 """
 
 import runpy
-import statistics
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,23 +16,10 @@ from briskmoe.integrations.transformers import _backend
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "perplexity.py"
 NATIVE_AT_A8 = ["fp8_channel", "fp8_block", "mxfp8", "mxfp4"]
-wide_shares: list[float] = []
-
-
-def rounded_to_int8(results: torch.Tensor) -> torch.Tensor:
-    """As kernels/hopper/encoder.py stores bf16 rows, and the sum reads them."""
-    groups = results.float().unflatten(-1, (-1, 32))
-    sets = groups.unflatten(-1, (4, 4, 2)).abs().amax(-2).flatten(-2)
-    reach = torch.exp2((sets.amax(-1, keepdim=True) * (1 + 2**-8 + 2**-10)).log2().floor() + 1)
-    is_wide = ((sets < reach / 8).sum(-1, keepdim=True) >= 5) | (sets < reach / 128).any(-1, keepdim=True)
-    wide_shares.append(float(is_wide.float().mean()))
-    codes = (groups * 128 / reach).round()
-    codes[..., ::4] = codes[..., ::4].div(2).floor() * 2 + 0.5
-    return torch.where(is_wide | (reach == 0), groups, codes * reach / 128).flatten(-2)
 
 
 def rounded_moe(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-    """FP8 with a scale for each row into both GEMMs, bf16 out of both, INT8 results, and a float32 sum."""
+    """FP8 with a scale for each row into both GEMMs, bf16 out of both, and a float32 sum."""
     layer, to_fp8 = experts._layer, reference.rounding_to("a8", torch.float8_e4m3fn)
     if layer.up.bias is not None or layer.down.bias is not None or layer.spec.weight_on_input:
         raise SystemExit("got experts with a bias or a weight on their input; expected neither")
@@ -44,11 +30,10 @@ def rounded_moe(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: t
     rows, slot_ids = x.repeat_interleave(ids.shape[1], 0), ids.reshape(-1, 1)
     model = dict(activation=experts.activation, gated=experts.gated, weight_on_input=False)
     results = reference.moe(rows, torch.ones_like(slot_ids), slot_ids, up, down, **model).bfloat16()
-    return (rounded_to_int8(results).view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+    return (results.float().view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
 if __name__ == "__main__":
     sys.argv[1:1] = ["--formats", *NATIVE_AT_A8]  # a later --formats wins
     with mock.patch.object(_backend, "fused_moe", rounded_moe):
         runpy.run_path(str(EXAMPLE), run_name="__main__")
-    print(f"{statistics.mean(wide_shares):.1%} of the results' groups kept 16 bits.")

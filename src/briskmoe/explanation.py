@@ -52,7 +52,7 @@ def explain(
         return Explanation("torch", "torch", precisions, f"the weights are on {weights.device}", None)
     plan, name, origin = choose(layer, call, target)
     scratch = None if layer.is_dense else FAMILIES[plan.family].scratch_bytes(layer, call, plan, tokens)
-    return Explanation(plan.path, name, tuple(stage.precision for stage in plan.stages), origin, scratch)
+    return Explanation(plan.path, name, plan.precisions, origin, scratch)
 
 
 def described_call(

@@ -123,7 +123,7 @@ def test_static_activation_scales(backend):
         assert oracle.is_told_apart(dynamic, rig.expected(inputs, plan)) == (stage.precision == "a8")
 
 
-@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS])
+@pytest.mark.parametrize("backend", [case(each) for each in BACKENDS if each.portable or each.target.is_amd])
 def test_atomic_sums_are_opt_in_and_correct(backend):
     model, inputs = small("mxfp4", GROUPED, biases=True)
     inputs.ids[1] = -1
@@ -132,15 +132,3 @@ def test_atomic_sums_are_opt_in_and_correct(backend):
     atomic = [plan for plan in rig.plans(inputs, GROUPED, atomic=True) if plan.atomic]
     assert atomic
     rig.check(inputs, atomic[0])
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(MAIN.portable, reason="needs a Hopper GPU")
-@pytest.mark.parametrize(("storage", "on_input"), [("fp8_block", False), ("bf16", True)])
-def test_atomic_sums_in_several_sweeps(storage, on_input):
-    model = random_model(storage, experts=24, hidden=2016, inter=128, weight_on_input=on_input, device="cuda")
-    rig, inputs = Rig(MAIN, model), random_inputs(model, 4100, top_k=8)
-    inputs.ids[5, 2:] = -1
-    plan = rig.plans(inputs, atomic=True)[0]
-    assert plan.atomic
-    rig.check(inputs, plan)

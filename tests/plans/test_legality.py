@@ -11,12 +11,12 @@ from briskmoe.kernels.operands import Batch
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.plans.table_file import read_table
 from briskmoe.specs import ARCHITECTURES, CallSpec
 from support.tuning_helpers import H100, problem
 
 LAYER = Shape("fp8_channel", 4096, 512, 64, 8)
 PIPELINED = "a8-256x64x128w4s5k1/a8-256x64x128w4s5k1"
-SIXTEEN_BITS = "a16-256x64x128w4s3k1/a16-256x64x128w4s3k1"
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_86", "gfx942", "gfx950"])
@@ -40,17 +40,24 @@ def test_changing_the_rules_makes_no_plan_illegal(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("head", "stages", "meaning"),
+    ("old", "stages", "new"),
     [
-        ("grouped", PIPELINED, "hopper.pipelined"),
-        ("grouped", "a16-16x8x128w4s2k4/a16-128x8x128w4s1k1", "hopper.streamed"),
-        ("direct", "a16-16x1x128w4s2k4/a16-16x1x256w4s2k4", "hopper.direct"),
-        ("small_batch", "a16-16x2x128w4s2k4/a16-128x8x128w4s1k1", "hopper.small_batch"),
-        ("small_batch", "a16-16x2x128w4s2k4/a16-16x1x256w4s2k4", "hopper.small_batch_summed"),
+        ("grouped/{}", PIPELINED, "hopper.pipelined"),
+        ("grouped/{}", "a16-16x8x128w4s2k4/a16-128x8x128w4s1k1", "hopper.streamed"),
+        ("direct/{}", "a16-16x1x128w4s2k4/a16-16x1x256w4s2k4", "hopper.direct"),
+        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-128x8x128w4s1k1", "hopper.small_batch"),
+        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-16x1x256w4s2k4", "hopper.small_batch_summed"),
+        ("hopper.pipelined/{}/int8", "a8-256x64x128w4s5k1/a8-256x64x128w4s4k1", "hopper.pipelined"),
+        ("hopper.pipelined/{}/atomic", PIPELINED, "hopper.pipelined"),
     ],
 )
-def test_a_name_without_a_family_keeps_its_meaning(head, stages, meaning):
-    assert legal_plan(f"{head}/{stages}", *problem(LAYER), H100).name == f"{meaning}/{stages}"
+def test_an_earlier_releases_name_is_translated_as_its_row_is_read(old, stages, new, tmp_path):
+    header = "version,arch,format,hidden,intermediate,experts,top_k,tokens,plan"
+    (tmp_path / "old.csv").write_text(f"{header}\n1,sm_90,fp8_channel,4096,512,64,8,4,{old.format(stages)}")
+    (row,) = read_table(tmp_path / "old.csv")
+    assert row.plan == legal_plan(row.plan, *problem(LAYER), H100).name == f"{new}/{stages}"
+    with pytest.raises(ValueError):
+        legal_plan(old.format(stages), *problem(LAYER, atomic=True), H100)
 
 
 @pytest.mark.parametrize(
@@ -58,10 +65,6 @@ def test_a_name_without_a_family_keeps_its_meaning(head, stages, meaning):
     [
         (f"hopper.pipelined/{PIPELINED}", dict(precision="a16"), "rounds activations"),
         (f"hopper.pipelined/{PIPELINED}/atomic", {}, "no fixed order"),
-        (f"hopper.pipelined/{SIXTEEN_BITS}/int8", dict(precision="a16"), "rounds activations"),
-        (f"hopper.pipelined/{PIPELINED}/int8", {}, "fewer stages"),
-        (f"hopper.pipelined/{SIXTEEN_BITS.replace('x64x', 'x160x')}/int8", {}, "at most 128"),
-        ("hopper.streamed/a16-16x8x128w4s2k4/a16-128x8x128w4s1k1/int8", {}, "no 8-bit results"),
         (f"hopper.pipelined/{PIPELINED.replace('s5', 's9')}", {}, "fewer stages"),
         (f"hopper.pipelined/{PIPELINED.replace('x64x', 'x32x', 1)}", {}, "one block_m"),
         (f"hopper.pipelined/{PIPELINED}", dict(path="direct"), "path cannot serve"),

@@ -12,10 +12,10 @@ from briskmoe.plans.files import read_text
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.plans.table_file import Row, fastest_rows, format_table, read_table, write_table
 
-PLAIN = Row("sm_90", "NVIDIA H200", Shape("mxfp4", 6144, 512, 257, 9), 2048, "grouped/a/b", 812.5, 900.25)
+PLAIN = Row("sm_90", "NVIDIA H200", Shape("mxfp4", 6144, 512, 257, 9), 2048, "portable.grouped/a/b", 812.5, 900.25)
 DETAILED = Shape("int4_group", 256, 128, 8, 2, group=64, activation=Activation("swiglu", 5), zero_points=True)
 ROWS = [
-    Row("gfx942", "", Shape("fp8_block", 256, 384, kind=DENSE, element="e4m3fnuz"), 1, "small_batch/a"),
+    Row("gfx942", "", Shape("fp8_block", 256, 384, kind=DENSE, element="e4m3fnuz"), 1, "portable.small_batch/a"),
     replace(PLAIN, shape=DETAILED),
     PLAIN,
 ]

@@ -24,7 +24,6 @@ class Rounding(NamedTuple):
         False  # a dynamic FP8 scale of the intermediate is rounded up to a power of two
     )
     merges_scales: bool = False  # FP8 input that has several scales in a row is quantized again, to one
-    int8_results: bool = False  # each slot's result is rounded before the sum
 
 
 UNROUNDED = Rounding()
@@ -33,7 +32,7 @@ UNROUNDED = Rounding()
 class Expected(NamedTuple):
     values: torch.Tensor
     # For each row, the distance that it moves if every intermediate value within the slack of a rounding
-    # boundary goes the other way. So does the most that rounding to INT8 can move it. Zero without either.
+    # boundary goes the other way. Zero if nothing is rounded.
     doubt: torch.Tensor
 
 
@@ -150,12 +149,6 @@ def _slack(model, z, h, term_norms, rounding):
     return from_sums + rounding.value_slack * h.abs()
 
 
-def _int8_error(values):
-    """Half a step. 32 columns share a power of two, and every fourth gives a bit of its code to hold that."""
-    reach = 2 ** (_group_maxima(values, 32) * (1 + 3 / 128)).log2().ceil()
-    return reach / 256 * (1 + (torch.arange(values.shape[1], device=values.device) % 4 == 0))
-
-
 def moe(model, inputs, rounding=UNROUNDED):
     inputs = inputs.to(model.up.codes.device)
     x = _entering(inputs.x, inputs.x_scale, rounding, model.input_scale)
@@ -186,8 +179,6 @@ def moe(model, inputs, rounding=UNROUNDED):
         # Slots of one token that name the same expert hold the same values, and so flip together.
         repeats = (ids == expert).sum(1)[token]
         doubt.index_add_(0, token, ((high - low) * down.norm(dim=0) * after).square().sum(1) * repeats)
-        if rounding.int8_results:
-            doubt.index_add_(0, token, (_int8_error(y) * after).square().sum(1) * repeats)
     return Expected(total, doubt.sqrt())
 
 

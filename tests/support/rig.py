@@ -48,9 +48,7 @@ class Backend:
         if spec.up.layout == MFMA:
             group = 32 if is_mx else 128
         slack = sum_slack, value_slack
-        return oracle.Rounding(
-            *precisions_of(plan), fp8, group, *slack, is_mx, int8_results=plan.int8_results
-        )
+        return oracle.Rounding(*precisions_of(plan), fp8, group, *slack, is_mx)
 
 
 def _backends():

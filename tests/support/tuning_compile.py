@@ -67,10 +67,10 @@ def block(target, routed):
 
 
 def fullest(target):
-    """A tile whose stages leave about 500 bytes of shared memory, which is as little as any does."""
+    """The tile whose stages leave the least shared memory."""
     shape = replace(LAYER, format="fp8_block", element="", scale_dtype="")
     layer, call = problem(shape, 512, target)
-    plan = legal_plan("hopper.pipelined/a8-256x32x128w4s5k1/a16-256x32x128w4s5k1/int8", layer, call, target)
+    plan = legal_plan("hopper.pipelined/a8-256x32x128w4s5k1/a16-256x32x128w4s5k1", layer, call, target)
     return [launch for launch in LayerCall(shape, call, plan, target).launches() if role_of(launch) == "down"]
 
 
@@ -100,7 +100,6 @@ def cases(target, paths):
     options |= dict(map_dtype=torch.int32, row_count=True)
     yield "options", launches(GPT_OSS, GROUPED, buckets[GROUPED], target, options, skipped="down")
     if target.arch == "sm_90":
-        yield "atomic", launches(LAYER, GROUPED, 1024, target, dict(atomic=True), skipped="up")
         fp8 = dict(x_dtype=torch.float8_e4m3fn, scale_groups=48, top_k=1)
         yield "batched", launches(LAYER, BATCHED, 8, target, fp8, skipped="down")
         zero_points = replace(LAYER, format="int4_group", element="", scale_dtype="", zero_points=True)

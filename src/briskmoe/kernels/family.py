@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
-from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, StackSpec, Stage, Target
+from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, StackSpec, Target
 
 Schedule = Callable[[Layer, Batch], None]  # fills `batch.out`, which has at least one row
 
@@ -32,7 +32,6 @@ class Layout(Protocol):
 class Family(Protocol):
     NAME: str
     SCHEDULES: Mapping[str, str]  # the path of each
-    INT8_SCHEDULES: tuple[str, ...]  # those that can store the slots' results in 8 bits
 
     @property
     def layout(self) -> Layout: ...
@@ -45,11 +44,6 @@ class Family(Protocol):
 
     def ranked_paths(self, layer: LayerSpec, call: CallSpec) -> tuple[str, ...]:
         """For a MoE layer of this family, best first."""
-
-    def schedule_for(
-        self, layer: LayerSpec, path: str, stages: tuple[Stage, ...], target: Target
-    ) -> str | None:
-        """What a plan name that begins with a bare path means, if it is this family's."""
 
     def arithmetic(self, plan: Plan) -> Hashable:
         """Plans for which this is equal give a row the same bits, in any batch."""

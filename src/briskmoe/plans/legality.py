@@ -4,18 +4,7 @@ import re
 
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.kernels.families import FAMILIES
-from briskmoe.specs import (
-    BATCHED,
-    GROUPED,
-    PATHS,
-    SMALL_BATCH,
-    CallSpec,
-    LayerSpec,
-    Plan,
-    Stage,
-    Target,
-    Tile,
-)
+from briskmoe.specs import BATCHED, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Stage, Target, Tile
 
 _MOST_SORT_FREE_TOKENS = 64
 _MOST_SMALL_BATCH_SLOTS = 1024
@@ -24,7 +13,7 @@ _STAGE = re.compile(r"(a16|a8|a4)(?:-(#)x(#)x(#)w(#)s(#)k(#))?".replace("#", "[0
 
 def legal_plan(name: str, layer: LayerSpec, call: CallSpec, target: Target) -> Plan:
     """Raises ValueError with the reason if `name` is no plan that can serve this call."""
-    plan = _parse(name, layer, target)
+    plan = _parse(name, layer)
     if reason := why_not(layer, call, plan, target):
         raise ValueError(reason)
     return plan
@@ -46,14 +35,11 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         return f"it rounds activations below {call.precision}"
     if plan.atomic and not call.atomic:
         return "its sums have no fixed order"
-    if plan.int8_results and plan.schedule not in FAMILIES[plan.family].INT8_SCHEDULES:
-        return f"{plan.schedule} has no 8-bit results"
     return FAMILIES[plan.family].why_not(layer, call, plan, target)
 
 
-def _parse(name: str, layer: LayerSpec, target: Target) -> Plan:
-    head, *words = name.split("/")
-    suffix = words.pop() if words and words[-1] in ("atomic", "int8") else None
+def _parse(name: str, layer: LayerSpec) -> Plan:
+    head, *words = name.removesuffix("/atomic").split("/")
     found = [match for word in words if (match := _STAGE.fullmatch(word))]
     if not len(found) == len(words) == len(layer.stacks):
         raise ValueError(
@@ -62,18 +48,7 @@ def _parse(name: str, layer: LayerSpec, target: Target) -> Plan:
     stages = tuple(
         Stage(each[1], Tile(*map(int, each.groups()[1:])) if each[2] else Tile()) for each in found
     )
-    for family in FAMILIES.values():
-        if head in PATHS:  # names without a family leave it to the layout and the tiles
-            schedule = family.schedule_for(layer, head, stages, target)
-        else:
-            schedule = head.removeprefix(f"{family.NAME}.") if head.startswith(f"{family.NAME}.") else None
-        if schedule and schedule in family.SCHEDULES:
-            return Plan(
-                family.NAME,
-                schedule,
-                family.SCHEDULES[schedule],
-                stages,
-                suffix == "atomic",
-                suffix == "int8",
-            )
+    family, _, schedule = head.partition(".")
+    if family in FAMILIES and (path := FAMILIES[family].SCHEDULES.get(schedule)):
+        return Plan(family, schedule, path, stages, name.endswith("/atomic"))
     raise ValueError(f"no family has a schedule {head!r}")

@@ -11,6 +11,7 @@ from pathlib import Path
 from briskmoe.plans.csv_file import MAX_ROWS, CsvFile, Record, UnservedRow, normal_name
 from briskmoe.plans.csv_writing import format_csv
 from briskmoe.plans.files import MAX_FILE_BYTES, read_bytes, write_atomically
+from briskmoe.plans.migration import current_name
 from briskmoe.plans.shape import Shape, ShapeKey
 from briskmoe.plans.shape_cells import DETAIL_COLUMNS, KEY_COLUMNS, read_shape, shape_cells
 from briskmoe.specs import BUCKETS
@@ -111,12 +112,13 @@ def _read_row(record: Record) -> Row:
         raise record.unserved("tokens", f"a power of two from 1 to {BUCKETS[-1]}")
     if not record.text("plan"):
         raise record.error("plan", "the name of a plan")
+    shape = read_shape(record)
     return Row(
         arch=record.word("arch"),
         card=record.text("card"),
-        shape=read_shape(record),
+        shape=shape,
         bucket=record.integer("tokens"),
-        plan=record.word("plan"),
+        plan=current_name(record.word("plan"), shape, record.word("arch")),
         us=record.number("us"),
         rules_us=record.number("rules_us"),
         place=record.place,

@@ -41,7 +41,6 @@ class Plan:
     path: str  # of that schedule
     stages: tuple[Stage, ...]  # one for each of the layer's stacks
     atomic: bool = False  # the last stage adds into the output, in no fixed order
-    int8_results: bool = False  # each slot's result is stored in 8 bits until it is summed
 
     @property
     def up(self) -> Stage:
@@ -55,13 +54,11 @@ class Plan:
     def name(self) -> str:
         """Identifies the plan in tuned tables."""
         stages = (stage.name for stage in self.stages)
-        suffixes = ["atomic"] * self.atomic + ["int8"] * self.int8_results
-        return "/".join([f"{self.family}.{self.schedule}", *stages, *suffixes])
+        return "/".join([f"{self.family}.{self.schedule}", *stages, *["atomic"] * self.atomic])
 
     @property
     def precisions(self) -> tuple[str, ...]:
-        """Of all that it rounds. 8-bit results count as a8."""
-        return *(stage.precision for stage in self.stages), *["a8"] * self.int8_results
+        return tuple(stage.precision for stage in self.stages)
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,6 @@ class Gemm:
     input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
     output_precision: str = "a16"
     slab: int = 0  # rows of each expert that one launch multiplies; 0 for all
-    sweep: int = 0  # N blocks that all tiles finish before the next, to keep atomic sums in L2; 0 for all
     evicts_weights: bool = False  # from L2, before anything else
 
 

@@ -13,7 +13,6 @@ from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, Stage, Tar
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
-INT8_SCHEDULES: tuple[str, ...] = ()
 candidates, ranked_paths = rules.candidates, ranking.usual_paths
 
 
@@ -28,10 +27,6 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         return "only the grouped path adds with atomics"
     gemms = geometries_of(layer, call, plan, target)
     return next(filter(None, (why_not_gemm(gemm, target) for gemm in gemms)), None)
-
-
-def schedule_for(layer: LayerSpec, path: str, stages: tuple[Stage, ...], target: Target) -> str | None:
-    return None  # such names are older than this family
 
 
 def arithmetic(plan: Plan) -> Hashable:

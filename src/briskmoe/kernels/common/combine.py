@@ -7,8 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from briskmoe.checks.sizes import cdiv, round_up
-from briskmoe.kernels.common.int8_sum import sum_int8
+from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.ptx import discard_line
 from briskmoe.kernels.common.slots import await_inputs, local_expert, release_early
 from briskmoe.kernels.operands import Order, Routing
@@ -26,7 +25,6 @@ class _Sum:
     top_k: int
     weighted: bool
     dependent: bool
-    is_int8: bool
     discards: bool
     width: int = _WIDTH
 
@@ -39,16 +37,15 @@ def combine(
     layer: LayerSpec,
     target: Target,
     scales: torch.Tensor | None = None,
-    is_int8: bool = False,
     discards: bool = False,
 ) -> None:
     """Fill as many columns of `out` as `results` has. With `order`, the results are in sorted order.
 
-    `scales` has a factor for each row of `results`, which the down GEMM did not apply. INT8 results
-    have none, and need `order`. `discards` drops them from an NVIDIA L2, so that it need not write them back.
+    `scales` has a factor for each row of `results`, which the down GEMM did not apply.
+    `discards` drops them from an NVIDIA L2, so that it need not write them back.
     """
     tokens, columns = out.shape[0], results.shape[1]
-    kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, is_int8, discards, target)
+    kernel, parts = _kernel(_combine, layer, columns, routing.slots // tokens, discards, target)
     launch(kernel, (tokens * parts, 1), results, scales, routing, order and order.position_of, out)
 
 
@@ -63,9 +60,7 @@ def combine_with_shared(
 ) -> None:
     """Also adds each token's row of `shared`, times its `gate`."""
     tokens, columns = out.shape
-    kernel, parts = _kernel(
-        _combine_with_shared, layer, columns, routing.slots // tokens, False, False, target
-    )
+    kernel, parts = _kernel(_combine_with_shared, layer, columns, routing.slots // tokens, False, target)
     launch(kernel, (tokens * parts, 1), results, routing, shared, gate, out)
 
 
@@ -75,17 +70,14 @@ def _kernel(
     layer: LayerSpec,
     columns: int,
     top_k: int,
-    is_int8: bool,
     discards: bool,
     target: Target,
 ) -> tuple[Kernel, int]:
     """With the number of programs for each token."""
     sizes = columns, layer.down.rows, layer.up.experts, top_k
-    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, is_int8, discards)
+    constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, discards)
     aligned = "results", "position_of", "shared", "out"
-    # A thread loads 16 bytes of each row. Without a cap, INT8 takes registers that more warps could have.
-    warps, registers = (2, min(round_up(28 + 5 * top_k, 8), 255)) if is_int8 else (4, 0)
-    return Kernel(function, constant, target, warps, 1, registers, aligned), cdiv(columns, _WIDTH)
+    return Kernel(function, constant, target, aligned=aligned), cdiv(columns, _WIDTH)
 
 
 @triton.jit
@@ -142,7 +134,7 @@ def _store(out: tl.tensor, total: tl.tensor, S: tl.constexpr) -> None:
 @triton.jit
 def _discard(results: tl.tensor, rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr) -> None:
     """The whole lines that this program has summed."""
-    SIZE: tl.constexpr = 1 if S.is_int8 else 2
+    SIZE: tl.constexpr = 2  # of a bf16
     byte = first_column * SIZE + 128 * tl.arange(0, S.width * SIZE // 128)
     tl.debug_barrier()
     for choice in tl.static_range(len(rows)):
@@ -163,14 +155,7 @@ def _combine(
     token, first_column = _place(S)
     rows, factors = _slots_of(token, routing, position_of, scales, S)
     await_inputs(S.dependent)
-    if S.is_int8:
-        first = token * S.top_k
-        total = sum_int8(
-            results, position_of + first, routing.weights + first, (rows, factors), first_column, S
-        )
-    else:
-        total = _sum(results, rows, factors, first_column, S)
-    _store(out, total, S)
+    _store(out, _sum(results, rows, factors, first_column, S), S)
     if S.discards:
         _discard(results, rows, first_column, S)
 

@@ -5,12 +5,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.hopper import limits, ptx, work
-from briskmoe.kernels.hopper.encoder import Staging
-from briskmoe.kernels.hopper.epilogue import add_results, by_token, scale_results, store_results, with_bias
+from briskmoe.kernels.hopper.epilogue import by_token, scale_results, store_results
 from briskmoe.kernels.hopper.ring import Ring, piece_count, piece_size, piece_start, previous
 from briskmoe.kernels.hopper.steps import multiply_tile, piece_of, release, times_rows
 from briskmoe.kernels.operands import Order, PackedStack
-from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
 _tile_widths = gluon.constexpr_function(limits.tile_widths)
@@ -31,15 +29,13 @@ def _width(gemm: Gemm, number: int) -> int:
 def _run_tile(
     operands: gl.tuple,
     tile: gl.tuple,
-    turn: gl.tensor,
     stage: gl.tensor,
     phase: gl.tensor,
     WIDTH: gl.constexpr,
     SIDE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    ring, staging, stack, weights, order, out = operands
-    block = tile[3]  # `turn` alternates from tile to tile
+    ring, stack, weights, order, out = operands
     # A no-op that makes each width compute its own descriptors. ptxas 12 miscompiles shared ones.
     stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
     zeros = ()
@@ -58,41 +54,18 @@ def _run_tile(
         results += (
             scale_results(sums, units, row_scales, piece_of(ring.token_scales, last, WIDTH, piece), stack, G),
         )
-    if G.output_precision == "sum":
-        for piece in gl.static_range(piece_count(WIDTH)):
-            routed = piece_of(ring.slots, last, WIDTH, piece), piece_of(ring.weights, last, WIDTH, piece)
-            add_results(
-                results[piece],
-                stack,
-                routed,
-                out,
-                tile,
-                piece_start(WIDTH, piece),
-                256 * block + 128 * SIDE,
-                G,
-            )
-        release(ring, last, True)
-    elif G.output_precision == "int8":
-        release(ring, last, True)
-        mbarrier.wait(staging.emptied.index(SIDE), turn ^ 1)
-        for piece in gl.static_range(piece_count(WIDTH)):
-            biased = with_bias(results[piece], stack, tile[0], 256 * block + 128 * SIDE, G)
-            piece_of(staging.results, SIDE, WIDTH, piece).store(biased.to(gl.bfloat16))
-        _hand_over(staging, tile, SIDE)
-    else:
-        release(ring, last, True)
-        for piece in gl.static_range(piece_count(WIDTH)):
-            first_row = 256 * block + 128 * SIDE
-            store_results(
-                results[piece], stack, weights, order, out, tile, piece_start(WIDTH, piece), first_row, G
-            )
+    release(ring, last, True)
+    for piece in gl.static_range(piece_count(WIDTH)):
+        first_row = 256 * tile[3] + 128 * SIDE
+        store_results(
+            results[piece], stack, weights, order, out, tile, piece_start(WIDTH, piece), first_row, G
+        )
     return stage, phase
 
 
 @gluon.jit
 def consume(
     ring: Ring,
-    staging: Staging,
     stack: PackedStack,
     weights: gl.tensor,
     order: Order,
@@ -100,25 +73,14 @@ def consume(
     SIDE: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
-    operands = (ring, staging, stack, weights, order, out)
-    stage, phase, turn = 0, 0, 0
+    operands = (ring, stack, weights, order, out)
+    stage, phase = 0, 0
     mbarrier.wait(ring.filled.index(stage), phase)
     tile = work.read(ring.notices.index(stage))
     while tile[2] > 0:
         for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
             if (tile[2] > _width(G, number - 1)) & (tile[2] <= _width(G, number)):
-                stage, phase = _run_tile(operands, tile, turn, stage, phase, _width(G, number), SIDE, G)
-        turn ^= 1
+                stage, phase = _run_tile(operands, tile, stage, phase, _width(G, number), SIDE, G)
         mbarrier.wait(ring.filled.index(stage), phase)
         tile = work.read(ring.notices.index(stage))
-    if G.output_precision == "int8":
-        mbarrier.wait(staging.emptied.index(SIDE), turn ^ 1)
-        _hand_over(staging, tile, SIDE)
     ptx.leave()
-
-
-@gluon.jit
-def _hand_over(staging: Staging, tile: gl.tuple, SIDE: gl.constexpr) -> None:
-    work.post(staging.notices.index(SIDE), tile)
-    barrier()
-    mbarrier.arrive(staging.filled.index(SIDE))

@@ -62,30 +62,6 @@ def with_bias(
 
 
 @gluon.jit
-def add_results(
-    results: gl.tensor,
-    stack: PackedStack,
-    routed: gl.tuple,
-    out: gl.tensor,
-    tile: gl.tuple,
-    FIRST_TOKEN: gl.constexpr,
-    first_row: gl.tensor,
-    G: gl.constexpr,
-) -> None:
-    """Adds into the tokens' own rows. `routed` holds their slots and routing weights, in shared memory."""
-    BY_TOKEN: gl.constexpr = gl.SliceLayout(1, results.type.layout)
-    results = with_bias(results, stack, tile[0], first_row, G)
-    if G.weighted:
-        results *= routed[1].load(BY_TOKEN)[:, None]
-    token = routed[0].load(BY_TOKEN).to(gl.uint32) // G.top_k
-    member = FIRST_TOKEN + gl.arange(0, results.shape[0], BY_TOKEN)[:, None]
-    column = first_row + gl.arange(0, 128, gl.SliceLayout(0, results.type.layout))[None, :]
-    inside = ((member & ~6) < tile[2] - (member & 6)) & (column < G.stack.rows)
-    address = out + column + token[:, None].to(gl.int64) * G.stack.rows
-    gl.atomic_add(address, results.to(out.dtype.element_ty), inside, sem="relaxed")
-
-
-@gluon.jit
 def store_results(
     results: gl.tensor,
     stack: PackedStack,

@@ -8,23 +8,10 @@ from briskmoe.kernels.common import chunking
 from briskmoe.kernels.family import BlockSchedule, RouterGemm, Schedule, TopK
 from briskmoe.kernels.hopper import layout as layout
 from briskmoe.kernels.hopper import limits, rules
-from briskmoe.specs import (
-    BATCHED,
-    DIRECT,
-    GROUPED,
-    SMALL_BATCH,
-    CallSpec,
-    LayerSpec,
-    Plan,
-    RoutingRule,
-    Stage,
-    Target,
-    Tile,
-)
+from briskmoe.specs import BATCHED, GROUPED, CallSpec, LayerSpec, Plan, RoutingRule, Stage, Target
 
 NAME, SCHEDULES = rules.FAMILY, rules.SCHEDULES
 candidates, ranked_paths = rules.candidates, rules.ranked_paths
-INT8_SCHEDULES: tuple[str, ...] = ("pipelined",)
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # for a shared expert inside the streamed GEMMs, which read it once for each tile
 
@@ -38,13 +25,13 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         return None if fits else "torch._scaled_mm takes only e4m3fn rows with one scale each, at a8"
     if not (limits.can_stream_rows(layer.up, target) if layer.is_dense else layer.up.layout == layout.NAME):
         return "the weights are packed for another family"
-    if plan.atomic and (plan.schedule != "pipelined" or call.top_k > limits.MOST_ATOMIC_SLOTS):
-        return f"only the pipelined schedule has atomic sums, up to top-{limits.MOST_ATOMIC_SLOTS}"
+    if plan.atomic:
+        return "it has no atomic sums"
     if plan.path in (GROUPED, BATCHED) and up.block_m != down.block_m:
         return "both GEMMs read the sort's tiles, so they need one block_m"
     if plan.schedule in ("pipelined", "batched"):
         reason = limits.why_not_pipelined(layer.up, plan.up, target)
-        return reason or limits.why_not_pipelined(layer.down, plan.down, target, limits.output_of(plan))
+        return reason or limits.why_not_pipelined(layer.down, plan.down, target)
     sums = plan.schedule in limits.SUMMING
     widths = {"direct": (1,), "streamed": (8, 16), "dense": (1, 2, 8, 16, 32)}.get(plan.schedule, (2, 8))
     if up.block_m not in widths or down.block_m not in ((1,) if sums else widths):
@@ -53,19 +40,6 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         return "the batch has too many tiles for one grid"
     reason = limits.why_not_streamed(layer.up, plan.up, is_summing=False)
     return reason or limits.why_not_streamed(layer.down, plan.down, sums)
-
-
-def schedule_for(layer: LayerSpec, path: str, stages: tuple[Stage, ...], target: Target) -> str | None:
-    tile = stages[-1].tile
-    if layer.is_dense:
-        if path == SMALL_BATCH and limits.can_stream_rows(layer.up, target):
-            return "dense"
-        return "scaled_mm" if tile == Tile() and path == GROUPED else None
-    if layer.up.layout != layout.NAME:
-        return None
-    if path == GROUPED:
-        return "pipelined" if tile.block_m in limits.PIPELINED_BLOCK_M else "streamed"
-    return "direct" if path == DIRECT else "small_batch_summed" if tile.block_m == 1 else "small_batch"
 
 
 def arithmetic(plan: Plan) -> Hashable:

@@ -12,9 +12,6 @@ _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load a
 SUMMING = ("direct", "small_batch_summed")  # schedules whose down GEMM sums a token's slots
 STREAMED = ("small_batch", "streamed", *SUMMING)
 LEAST_STAGES = 3
-MOST_ATOMIC_SLOTS = 16  # of a token; each adds a 16-bit rounding, and more would pass the error bound
-_MOST_INT8_BLOCK_M = 128  # the encoder takes registers from the consumers
-_L2_BYTES_FOR_SUMS = 16 << 20
 _L2_BYTES_FOR_RESULTS = 44 << 20
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
 
@@ -43,15 +40,13 @@ def why_not_streamed(stack: StackSpec, stage: Stage, is_summing: bool) -> str | 
     return None
 
 
-def why_not_pipelined(stack: StackSpec, stage: Stage, target: Target, output: str = "a16") -> str | None:
+def why_not_pipelined(stack: StackSpec, stage: Stage, target: Target) -> str | None:
     tile = stage.tile
     if stage.precision != "a16" and not (stage.precision == "a8" and stack.folds_to_fp8):
         return f"these weights have no {stage.precision} GEMM"
     if tile.block_m not in PIPELINED_BLOCK_M:
         return f"block_m of {tile.name} must be one of {PIPELINED_BLOCK_M}"
-    if output == "int8" and tile.block_m > _MOST_INT8_BLOCK_M:
-        return f"with 8-bit results, block_m of {tile.name} must be at most {_MOST_INT8_BLOCK_M}"
-    deepest = pipelined_tile(stack, stage.precision, tile.block_m, target, output)
+    deepest = pipelined_tile(stack, stage.precision, tile.block_m, target)
     if replace(tile, stages=deepest.stages) != deepest or not LEAST_STAGES <= tile.stages <= deepest.stages:
         return f"{tile.name} must be {deepest.name}, or that with fewer stages, down to {LEAST_STAGES}"
     return None
@@ -101,23 +96,12 @@ def tile_widths(tokens: int) -> tuple[int, ...]:
     return *narrower, tokens
 
 
-def widest_tile(output: str) -> int:
-    return _MOST_INT8_BLOCK_M if output == "int8" else PIPELINED_BLOCK_M[-1]
-
-
-def output_of(plan: Plan) -> str:
-    """The `output_precision` of a pipelined down GEMM."""
-    return "sum" if plan.atomic else "int8" if plan.int8_results else "a16"
-
-
-def pipelined_tile(
-    stack: StackSpec, precision: str, block_m: int, target: Target, output: str = "a16"
-) -> Tile:
+def pipelined_tile(stack: StackSpec, precision: str, block_m: int, target: Target) -> Tile:
     """With as many stages as fit in shared memory."""
     block_k = 64 if stack.bits == 16 else 128
     weights = 32 * block_k * stack.bits + 512 * scale_words(stack) + 4 * 256
-    activations = block_m * (block_k * (1 if precision == "a8" else 2) + 4 + 8 * (output == "sum"))
-    free = target.shared_bytes - 256 - 2 * 256 * block_m * (output == "int8")
+    activations = block_m * (block_k * (1 if precision == "a8" else 2) + 4)
+    free = target.shared_bytes - 256
     return Tile(256, block_m, block_k, 4, min(free // (weights + activations + 16), 10))
 
 
@@ -129,7 +113,7 @@ def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     blocks, rest = divmod(spec.down.rows, plan.down.tile.block_n)
     weights = sum(each.experts * each.rows * each.columns * each.bits // 8 for each in spec.stacks)
     intermediate = call.top_k * spec.down.columns * (1 if plan.down.precision == "a8" else 2)
-    counts = [1] if rest or plan.atomic else [count for count in range(1, blocks + 1) if blocks % count == 0]
+    counts = [1] if rest else [count for count in range(1, blocks + 1) if blocks % count == 0]
     return min(
         counts, key=lambda count: weights / chunk_tokens(spec, call, plan, count) + count * intermediate
     )
@@ -142,16 +126,10 @@ def reads_weights_once(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
 
 def keeps_results_in_l2(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
     """Whether the slots' results can be written, summed and dropped without reaching memory."""
-    size = call.slots / call.ranks(spec.up.experts) * spec.down.rows * (1 if plan.int8_results else 2)
-    return reads_weights_once(spec, call, plan) and not plan.atomic and size <= _L2_BYTES_FOR_RESULTS
+    size = call.slots / call.ranks(spec.up.experts) * spec.down.rows * 2
+    return reads_weights_once(spec, call, plan) and size <= _L2_BYTES_FOR_RESULTS
 
 
 def expert_tiles(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     """1 if nearly every expert has one pipelined tile, else 0."""
     return int(call.slots_per_expert(spec.up.experts) >= 3 and reads_weights_once(spec, call, plan))
-
-
-def sweep_blocks(stack: StackSpec, call: CallSpec) -> int:
-    """The most N blocks, of a number that divides them evenly, whose part of the output stays in L2."""
-    blocks, fitting = cdiv(stack.rows, 256), max(_L2_BYTES_FOR_SUMS // (2 * 256 * call.bucket), 1)
-    return max(count for count in range(1, fitting + 1) if blocks % count == 0) % blocks

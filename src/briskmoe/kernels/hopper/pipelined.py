@@ -8,7 +8,6 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from briskmoe.kernels.common.slots import await_inputs
 from briskmoe.kernels.hopper import audit, ptx
 from briskmoe.kernels.hopper.consumer import consume
-from briskmoe.kernels.hopper.encoder import allocate_staging, encode
 from briskmoe.kernels.hopper.ring import allocate, produce
 from briskmoe.kernels.hopper.work import row_blocks
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
@@ -84,31 +83,18 @@ def _pipelined(
     G: gl.constexpr,
 ) -> None:
     CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 else 224
-    staging = allocate_staging(G) if G.output_precision == "int8" else ()
     ring = allocate(codes, scales, source, G)
     if G.evicts_weights:
         ptx.evict_tiles_first()
     if G.role == "up" and expert_tiles > 0:
         _prefetch_first_work(stack, expert_tiles, G)
     await_inputs(G.dependent)
-    if G.output_precision == "int8":
-        gl.warp_specialize(
-            [
-                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
-                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
-                (produce, (ring, codes, scales, source, stack, weights, order, G)),
-                (encode, (staging, out, G)),
-            ],
-            [4, 4, 4],
-            [200, 48, 64],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(0), G)),
-                (consume, (ring, staging, stack, weights, order, out, gl.constexpr(1), G)),
-                (produce, (ring, codes, scales, source, stack, weights, order, G)),
-            ],
-            [4, 4],
-            [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],
-        )
+    gl.warp_specialize(
+        [
+            (consume, (ring, stack, weights, order, out, gl.constexpr(0), G)),
+            (consume, (ring, stack, weights, order, out, gl.constexpr(1), G)),
+            (produce, (ring, codes, scales, source, stack, order, G)),
+        ],
+        [4, 4],
+        [CONSUMER_REGISTERS, 504 - 2 * CONSUMER_REGISTERS],
+    )

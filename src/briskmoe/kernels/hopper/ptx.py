@@ -43,13 +43,6 @@ def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: g
 
 
 @gluon.jit
-def store_words(address: gl.tensor, four: gl.tuple, mask: gl.tensor) -> None:
-    text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p st.global.v4.b32 [$1], {$3, $4, $5, $6}; }"
-    operands = [address, mask.to(gl.int32), four[0], four[1], four[2], four[3]]
-    gl.inline_asm_elementwise(text, "=r,l,r,r,r,r,r", operands, gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def prefetch_bytes(address: gl.tensor, size: gl.tensor, mask: gl.tensor) -> None:
     """Into the L2 cache. Both are multiples of 16."""
     text: gl.constexpr = (

@@ -30,8 +30,6 @@ class Ring(NamedTuple):
     row_scales: gl.shared_memory_descriptor
     tokens: gl.tuple  # a buffer for each power of two in the tile's number of tokens
     token_scales: gl.tuple
-    slots: gl.tuple  # these two only for atomic sums
-    weights: gl.tuple
     notices: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     emptied: gl.shared_memory_descriptor
@@ -62,7 +60,7 @@ def ring_steps(gemm: Gemm) -> int:
 def allocate(codes: gl.tensor, scales: gl.tensor, source: Activations, G: gl.constexpr) -> Ring:
     STAGES: gl.constexpr = G.tile.stages
     TYPE: gl.constexpr = source.data.dtype.element_ty  # type: ignore[attr-defined]
-    tokens, token_scales, slots, weights = (), (), (), ()
+    tokens, token_scales = (), ()
     for piece in gl.static_range(piece_count(G.tile.block_m)):
         tokens += (
             gl.allocate_shared_memory(
@@ -74,9 +72,6 @@ def allocate(codes: gl.tensor, scales: gl.tensor, source: Activations, G: gl.con
         token_scales += (
             gl.allocate_shared_memory(gl.float32, [STAGES, piece_size(G.tile.block_m, piece)], plain(1)),
         )
-        if G.output_precision == "sum":
-            slots += (gl.allocate_shared_memory(gl.int32, token_scales[piece].shape, plain(1)),)
-            weights += (gl.allocate_shared_memory(gl.float32, token_scales[piece].shape, plain(1)),)
     if scales is None:  # blocks, or nothing that is used
         group_scales = gl.allocate_shared_memory(gl.int32, [STAGES, 256 if G.stack.group else 128], plain(1))
     else:
@@ -87,8 +82,6 @@ def allocate(codes: gl.tensor, scales: gl.tensor, source: Activations, G: gl.con
         gl.allocate_shared_memory(gl.float32, [STAGES, 256], plain(1)),
         tokens,
         token_scales,
-        slots,
-        weights,
         work.allocate_notices(STAGES),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
@@ -172,19 +165,17 @@ def _produce_tile(
     K: gl.constexpr = G.stack.columns
     GATHER: gl.constexpr = gl.BlockedLayout([1, 16 if G.precision == "a8" else 8], [4, 8], [4, 1], [1, 0])
     FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    ring, codes, scales, source, stack, weights, order = operands
+    ring, codes, scales, source, stack, order = operands
     TOKENS: gl.constexpr = G.tile.block_m
     CHUNK: gl.constexpr = min(TOKENS, 32 if TOKENS <= 64 else 64)
     expert, block, rows, scale_rows = tile[0], tile[3], (), ()
     for start in gl.static_range(0, TOKENS, CHUNK):
         rows += (_source_rows(order, tile, start, min(CHUNK, TOKENS - start), gl.SliceLayout(1, GATHER), G),)
-    if source.scales is not None or G.output_precision == "sum":
+    if source.scales is not None:
         for piece in gl.static_range(piece_count(TOKENS)):
             scale_rows += (
                 _source_rows(order, tile, piece_start(TOKENS, piece), piece_size(TOKENS, piece), FLAT, G),
             )
-    if G.output_precision == "sum":
-        slots = [gl.load(order.slot_of + each, each >= 0, 0) for each in scale_rows]
     column = gl.arange(0, G.tile.block_k, gl.SliceLayout(0, GATHER))[None, :]
     _announce(ring, tile, stage, phase)
     for step in range(ring_steps(G)):
@@ -225,12 +216,6 @@ def _produce_tile(
                     load_gathered(
                         ring.token_scales[piece].index(stage), source.scales + scale_row, scale_row >= 0
                     )
-            if G.output_precision == "sum":
-                for piece in gl.static_range(len(scale_rows)):
-                    position, is_token = scale_rows[piece], scale_rows[piece] >= 0
-                    load_gathered(ring.slots[piece].index(stage), order.slot_of + position, is_token)
-                    if G.weighted:
-                        load_gathered(ring.weights[piece].index(stage), weights + slots[piece], is_token)
         async_copy.mbarrier_arrive(filled, increment_count=False)
         stage, phase = advance(stage, phase, G)
     return stage, phase
@@ -243,11 +228,10 @@ def produce(
     scales: gl.tensor,
     source: Activations,
     stack: PackedStack,
-    weights: gl.tensor,
     order: Order,
     G: gl.constexpr,
 ) -> None:
-    operands = (ring, codes, scales, source, stack, weights, order)
+    operands = (ring, codes, scales, source, stack, order)
     # A short tile would end before its successor was known. A long one draws late, which evens out the ends.
     EARLY: gl.constexpr = ring_steps(G) <= _MOST_SHORT_STEPS
     total = gl.load(order.tile_count) * work.row_blocks(G)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.ranking import in_turns, pairs
@@ -18,8 +17,6 @@ SCHEDULES: Mapping[str, str] = {
     **dict.fromkeys(("streamed", "pipelined", "scaled_mm"), GROUPED),
 }
 _TILE_OVERHEAD = 48  # fetching and decoding a tile's weights takes as long as multiplying this many tokens
-_LEAST_ATOMIC_TOKENS = 1024
-_LEAST_INT8_TOKENS = 1024
 # Mean slots of an expert, by the weights' bits. With more, tiles of two would read too many experts twice.
 _MOST_NARROW_SLOTS = {4: 0.5, 8: 0.3, 16: 0.3}
 _MOST_LEADING_NARROW_SLOTS = 0.3  # likewise, for them to rank first from 8 tokens on
@@ -92,9 +89,6 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
     pipelined, mean = _pipelined_plans(layer, call, target), call.slots_per_expert(layer.up.experts)
     if layer.up.format.is_mx and layer.up.bits == 8:  # its FP8 GEMM is not quite exact, so offer the other
         pipelined += _pipelined_plans(layer, call._replace(precision="a16"), target)
-    if call.atomic and call.top_k <= limits.MOST_ATOMIC_SLOTS:
-        adding = _with_output(layer, pipelined, target, atomic=True)
-        pipelined = adding + pipelined if call.bucket >= _LEAST_ATOMIC_TOKENS else pipelined + adding
     most = _MOST_STREAMED_SLOTS[layer.up.bits]
     if mean > 1.5 * most or call.bucket < 8:
         return pipelined
@@ -109,20 +103,6 @@ def _grouped_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Pla
 def _sorted_streamed_plans(layer: LayerSpec, tokens: int) -> list[Plan]:
     downs = [("streamed", tile) for tile in streamed_rules.by_expert(layer.down, False, tokens)]
     return _streamed_plans(streamed_rules.wide(layer.up, True, tokens), downs)
-
-
-def _with_output(layer: LayerSpec, plans: list[Plan], target: Target, *, atomic: bool) -> list[Plan]:
-    """Those of `plans` that have room for atomic sums, or else for 8-bit results."""
-    changed = []
-    for plan in plans:
-        plan = replace(plan, atomic=atomic, int8_results=not atomic)
-        output, (up, down) = limits.output_of(plan), plan.stages
-        down = replace(
-            down, tile=limits.pipelined_tile(layer.down, down.precision, down.tile.block_m, target, output)
-        )
-        if not limits.why_not_pipelined(layer.down, down, target, output):
-            changed.append(replace(plan, stages=(up, down)))
-    return changed
 
 
 def _dense_plans(stack: StackSpec, call: CallSpec, target: Target) -> list[Plan]:
@@ -144,18 +124,7 @@ def _pipelined_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[P
         ups, downs = (_pipelined_stages(stack, call, block_m, target) for stack in layer.stacks)
         # With few tokens, 16 bits for the down GEMM can cost less than the launch that rounds to 8.
         plans += [_plan(schedule, ups[0], down) for down in downs[: 2 if block_m <= 32 else 1]]
-    if call.path == BATCHED or layer.up.format.served_precision(call.precision) == "a16":
-        return plans
-    halved = _with_output(layer, plans, target, atomic=False)
-    if sizes[0] == 160:  # too wide for the encoder, so the next widest leads
-        halved.sort(key=lambda plan: -plan.up.tile.block_m)
-    if call.bucket < _LEAST_INT8_TOKENS:
-        return plans + halved
-    # Encoding slows the down GEMM, unless that is waiting for memory.
-    waits = layer.down.bits == 8 and (
-        layer.down.columns <= 256 or (layer.down.columns <= 768 and mean <= 128)
-    )
-    return in_turns(halved, plans) if waits and call.ranks(layer.up.experts) == 1 else in_turns(plans, halved)
+    return plans
 
 
 def _cost(slots: float, tokens: int) -> float:

@@ -45,17 +45,11 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
     up_gemm, down_gemm = gemms_of(spec, call, plan, target)
     up = PipelinedGemm(replace(up_gemm, evicts_weights=limits.reads_weights_once(spec, call, plan)), target)
     in_l2, expert_tiles = limits.keeps_results_in_l2(spec, call, plan), limits.expert_tiles(spec, call, plan)
-    if plan.atomic:
-        sweep = limits.sweep_blocks(spec.down, call)
-        down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, sweep=sweep)
-    down_gemm = replace(down_gemm, output_precision=limits.output_of(plan), evicts_weights=in_l2)
-    down = PipelinedGemm(replace(down_gemm, slab=width if slabs > 1 else 0), target)
-    is_read_after_a_sum = plan.atomic or (slabs > 1 and plan.down.precision == "a16")
+    down = PipelinedGemm(replace(down_gemm, slab=width if slabs > 1 else 0, evicts_weights=in_l2), target)
+    is_read_after_a_sum = slabs > 1 and plan.down.precision == "a16"
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         slots = routing.slots
-        if plan.atomic:
-            out.zero_()
         order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
         x = prepare(x, plan.up.precision, target, layer.input_scale, in_mma_order=True, beside_sort=True)
         if slots * inter <= out.numel() and not is_read_after_a_sum:  # `out` is free until the first sum
@@ -67,13 +61,11 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
         if plan.down.precision == "a8":  # one scale for a whole row, which no tile of the up GEMM knows
             filled = order.tile_count[1:] if routing.expert_map is not None else None
             hidden = prepare(hidden, "a8", target, layer.intermediate_scale, in_mma_order=True, filled=filled)
-        if plan.atomic:
-            return down(hidden, layer.down, routing, order, out)
         results = out.new_empty((slots, width), dtype=torch.bfloat16)
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
             columns = out[:, first:] if first else out
-            combine(results, routing, order, columns, spec, target, is_int8=plan.int8_results, discards=in_l2)
+            combine(results, routing, order, columns, spec, target, discards=in_l2)
 
     return in_chunks(run, chunk_tokens(spec, call, plan, slabs))
 

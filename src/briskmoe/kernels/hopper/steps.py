@@ -27,7 +27,7 @@ from briskmoe.kernels.hopper.ring import (
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
-_widest_tile = gluon.constexpr_function(limits.widest_tile)
+_WIDEST = gl.constexpr(limits.PIPELINED_BLOCK_M[-1])
 
 
 @gluon.constexpr_function
@@ -38,7 +38,7 @@ def _parts(gemm: Gemm) -> int:
 @gluon.constexpr_function
 def _is_full(gemm: Gemm, width: int) -> bool:
     """Whether decoding to 16 bits leaves no register to spare."""
-    return width == _widest_tile(gemm.output_precision) and gemm.precision == "a16" and gemm.stack.bits < 16
+    return width == _WIDEST.value and gemm.precision == "a16" and gemm.stack.bits < 16
 
 
 @gluon.constexpr_function
@@ -49,8 +49,7 @@ def _drains(gemm: Gemm, width: int) -> bool:
     """
     block_m = gemm.tile.block_m
     rescales = gemm.stack.format.has_blocks and gemm.precision == "a8"
-    is_tight = block_m > (64 if gemm.output_precision == "int8" else 128)
-    return rescales or _is_full(gemm, block_m) or (is_tight and width < block_m)
+    return rescales or _is_full(gemm, block_m) or (block_m > 128 and width < block_m)
 
 
 @gluon.jit

@@ -37,11 +37,7 @@ def end_draw(ticket: gl.tensor) -> gl.tensor:
 @gluon.jit
 def look_up(order: Order, work: gl.tensor, total: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """The expert, first position, number of tokens and block of rows. Past the last, there are no tokens."""
-    if G.sweep:
-        in_sweep = gl.maximum(total // (row_blocks(G) // G.sweep), 1)
-        tile, block = work % in_sweep // G.sweep, work // in_sweep * G.sweep + work % G.sweep
-    else:
-        tile, block = work // row_blocks(G), work % row_blocks(G)
+    tile, block = work // row_blocks(G), work % row_blocks(G)
     expert, start, count = [gl.load(order.tiles + 4 * tile + field, work < total, 0) for field in (0, 1, 2)]
     return expert, start, count, block
 

@@ -10,7 +10,6 @@ from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, StackSpec,
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
-INT8_SCHEDULES: tuple[str, ...] = ()
 candidates, scratch_bytes = rules.candidates, chunking.scratch_bytes
 ranked_paths = ranking.usual_paths
 
@@ -40,10 +39,6 @@ def _why_not_stage(stack: StackSpec, stage: Stage, target: Target) -> str | None
     if not (fitting and 1 <= tile.stages <= max(fitting, 2) and 1 <= tile.split_k <= 64):
         return f"{tile.name} does not fit in shared memory, or has no stages or parts"
     return None
-
-
-def schedule_for(layer: LayerSpec, path: str, stages: tuple[Stage, ...], target: Target) -> str | None:
-    return path
 
 
 def arithmetic(plan: Plan) -> Hashable:
