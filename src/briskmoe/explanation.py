@@ -8,9 +8,9 @@ from briskmoe.calls import dispatch
 from briskmoe.calls.batch_checks import check_order, check_plan_options
 from briskmoe.checks.arguments import INDICES, MAX_TOP_K, check_integer, check_tensor
 from briskmoe.experts import Experts
-from briskmoe.kernels.families import FAMILIES
 from briskmoe.linear import LinearWeight
 from briskmoe.plans.choice import choose
+from briskmoe.plans.scratch import scratch_bytes
 from briskmoe.specs import BATCHED, CallSpec, bucket_of
 
 
@@ -51,7 +51,7 @@ def explain(
         precisions = (dispatch.torch_precision(layer, call),) * len(layer.stacks)
         return Explanation("torch", "torch", precisions, f"the weights are on {weights.device}", None)
     plan, name, origin = choose(layer, call, target)
-    scratch = None if layer.is_dense else FAMILIES[plan.family].scratch_bytes(layer, call, plan, tokens)
+    scratch = None if layer.is_dense else scratch_bytes(layer, call, target, tokens)
     return Explanation(plan.path, name, plan.precisions, origin, scratch)
 
 

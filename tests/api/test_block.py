@@ -112,7 +112,7 @@ def test_it_is_one_op_under_a_compiler_and_may_write_over_x(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("inter", [32, 64], ids=["second_stream", "fused"])
+@pytest.mark.parametrize("inter", [32, 64], ids=["apart", "fused"])
 def test_a_graph_holds_the_shared_expert_after_a_warm_up(inter, monkeypatch):
     block = Block("qwen", "cuda", inter=inter, shared_inter=128)
     x, (router, experts, shared) = random_activations(3, HIDDEN, device="cuda"), block.modules

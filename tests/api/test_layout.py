@@ -3,7 +3,10 @@
 import ast
 from pathlib import Path
 
+import pytest
+
 import briskmoe
+from briskmoe.kernels import runtime
 from briskmoe.kernels.families import FAMILIES
 
 ROOT = Path(briskmoe.__file__).parent
@@ -32,6 +35,18 @@ def test_each_folder_imports_only_from_those_before_it():
     assert [
         each for each in imports() if place(each[0]) < place(each[1]) and each[0] not in entry_points
     ] == []
+
+
+@pytest.mark.parametrize("file", ["activation.py", "checks/sizes.py", "formats/format.py", "specs/layer.py"])
+def test_compiled_kernels_are_keyed_by_all_that_kernels_may_import(file, monkeypatch):
+    assert {path.partition("/")[0].removesuffix(".py") for path in runtime._KERNEL_SOURCES} == set(
+        ORDER[: ORDER.index("kernels") + 1]
+    )
+    before, read = runtime.source_digest.__wrapped__(), Path.read_text
+    monkeypatch.setattr(
+        Path, "read_text", lambda path, **how: read(path, **how) + " " * (path == ROOT / file)
+    )
+    assert runtime.source_digest.__wrapped__() != before
 
 
 def test_only_the_list_of_families_names_one():

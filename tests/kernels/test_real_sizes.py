@@ -7,12 +7,13 @@ import torch
 from filelock import FileLock
 
 from briskmoe.activation import Activation
+from briskmoe.kernels.common.chunking import scratch_bytes
 from briskmoe.kernels.families import FAMILIES
 from briskmoe.kernels.operands import Routing
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, SMALL_BATCH, CallSpec
 from support import oracle
-from support.layers import map_tensors, random_inputs, random_model
+from support.layers import map_tensors, random_inputs, random_model, seeded
 from support.rig import BACKENDS, MAIN, Rig, case, cases, same_bits
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +53,16 @@ def test_7168_columns_with_outlier_channels(backend, storage, path):
         assert error <= (bound if len(out) >= 32 else 2 * bound)
 
 
+@pytest.mark.parametrize("sigma", [1.0, 1.5, 3.0])
+def test_every_output_channel_keeps_the_bound_however_large_its_neighbours_are(sigma):
+    model = random_model("fp8_channel", experts=16, hidden=7168, inter=256, device="cuda")
+    model.down.scale.mul_((sigma * torch.randn(7168, 1, **seeded(3, "cuda"))).exp())
+    rig, inputs = Rig(MAIN, model), random_inputs(model, TOKENS[GROUPED], top_k=8)
+    exact = oracle.moe(model, inputs).values
+    errors = (rig.run(inputs, rig.plans(inputs)[0]) - exact).norm(dim=0) / exact.norm(dim=0)
+    assert errors.max() <= oracle.WHOLE_ERROR["a8"]
+
+
 @pytest.mark.parametrize(("backend", "storage", "path"), cases(["mxfp4"], backends=[MAIN]))
 def test_gpt_oss_without_padding(backend, storage, path):
     activation = Activation("swiglu", limit=7.0)
@@ -68,7 +79,10 @@ def test_long_batches_fit_their_scratch_and_reach_the_last_token(backend, one_at
     for tokens in (70_000, 163_840, 300_001):
         inputs = longest.rows(slice(tokens))
         plan, out = rig.plans(inputs)[0], torch.full_like(inputs.x, float("nan"))
-        promised = FAMILIES[plan.family].scratch_bytes(rig.spec, CallSpec(BUCKETS[-1], 8), plan, tokens)
+        call = CallSpec(BUCKETS[-1], 8)
+        promised = scratch_bytes(
+            call, plan, FAMILIES[plan.family].bytes_per_token(rig.spec, call, plan), tokens
+        )
         torch.cuda.reset_peak_memory_stats()
         rig.launch(inputs, out, plan)
         stats = torch.cuda.memory_stats()

@@ -3,11 +3,15 @@
 import pytest
 import torch
 
+import briskmoe
 from briskmoe.kernels.common import chunking
-from briskmoe.kernels.families import FAMILIES, schedule_of
+from briskmoe.kernels.families import schedule_of
 from briskmoe.kernels.hopper import limits
 from briskmoe.plans.choice import choose
-from briskmoe.specs import ARCHITECTURES, BUCKETS, GROUPED
+from briskmoe.plans.scratch import scratch_bytes
+from briskmoe.plans.shape import Shape
+from briskmoe.specs import ARCHITECTURES, BUCKETS, GROUPED, bucket_of
+from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from support.layers import random_inputs, random_model
 from support.rig import MAIN, Rig, cases, same_bits
@@ -22,8 +26,7 @@ def planned(preset, arch, bucket):
 @pytest.fixture
 def cut(monkeypatch):
     def force(tokens, slabs=1):
-        monkeypatch.setattr(chunking, "_SCRATCH_LIMIT", tokens)
-        monkeypatch.setattr(chunking, "_bytes_per_token", lambda *_: 1)
+        monkeypatch.setattr(chunking, "chunk_tokens", lambda *_: tokens)
         monkeypatch.setattr(limits, "slab_count", lambda *_: slabs)
         schedule_of.cache_clear()
 
@@ -31,18 +34,34 @@ def cut(monkeypatch):
     schedule_of.cache_clear()
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("preset", HEADLINE)
-def test_scratch_has_a_bound(preset, arch):
-    layer, call, plan = planned(preset, arch, BUCKETS[-1])
-    assert FAMILIES[plan.family].scratch_bytes(layer, call, plan, 10**6) < 1.51 * 2**30
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "gfx942"])
+@pytest.mark.parametrize("preset", [*HEADLINE, "qwen3.5-397b-tp8", "dsv3-ep8"])
+def test_scratch_has_a_bound_and_grows_with_the_tokens(preset, arch):
+    target, counts = ARCHITECTURES[arch], sorted({*BUCKETS, *(each + 1 for each in BUCKETS), 24000, 10**6})
+    sizes = [scratch_bytes(*problem(PRESETS[preset][-1], bucket_of(n), target), target, n) for n in counts]
+    assert sizes == sorted(sizes) and sizes[-1] < 1.51 * 2**30
+
+
+@pytest.mark.gpu
+def test_a_call_takes_the_memory_that_explain_gives():
+    shape = Shape("fp8_block", 4096, 128, 16, 10)  # in slabs and chunks, it could do with half
+    experts, peaks = random_weights(shape, "cuda"), []
+    for tokens in (1, 1, 2, 2, 16384, 32768, 40000):
+        x, weights, ids = random_batch(shape, tokens, "cuda")
+        out = torch.empty_like(x)
+        torch.cuda.reset_peak_memory_stats()
+        briskmoe.fused_moe(x, experts, weights, ids, out=out)
+        stats = torch.cuda.memory_stats()
+        peaks.append(stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"])
+        assert peaks[-1] == briskmoe.explain(experts, tokens, shape.top_k).scratch_bytes
+    assert peaks == sorted(peaks)
 
 
 @pytest.mark.parametrize(("tokens", "slabs"), [(8192, 1), (16384, 2)])
 def test_slabs_are_used_where_they_save_a_chunk(tokens, slabs):
     call = planned("glm5-fp8", "sm_90", tokens)
     assert limits.slab_count(*call) == slabs
-    assert chunking.chunk_tokens(*call, slabs) == tokens
+    assert chunking.chunk_tokens(call[1], chunking.bytes_per_token(*call, slabs)) == tokens
 
 
 @pytest.mark.parametrize(("backend", "storage", "path"), cases(["fp8_channel"], [GROUPED]))

@@ -7,7 +7,8 @@ from support.tuning_helpers import run_helper
 @pytest.mark.skipif(torch.cuda.is_available(), reason="takes the place of the driver")
 def test_a_replay_asks_the_driver_for_the_same_launches(child_env):
     worked_out, replayed = run_helper("replayed_calls", env=child_env)
-    assert replayed == worked_out
-    for launches in replayed.values():
+    for name, (sizes, launches) in replayed.items():
+        assert launches == worked_out[name][1]
+        assert all(size >= needed for size, needed in zip(sizes, worked_out[name][0], strict=True))
         assert {"x", "ids", "operand 0"} <= {*launches[0][2], *launches[1][2]}
         assert "result" in launches[-1][2]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,10 +13,18 @@ from briskmoe.plans.files import read_text
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.plans.table_file import Row, fastest_rows, format_table, read_table, write_table
 
-PLAIN = Row("sm_90", "NVIDIA H200", Shape("mxfp4", 6144, 512, 257, 9), 2048, "portable.grouped/a/b", 812.5, 900.25)
+PLAIN = Row(
+    "sm_90", "NVIDIA H200", Shape("mxfp4", 6144, 512, 257, 9), 2048, "portable.grouped/a/b", 812.5, 900.25
+)
 DETAILED = Shape("int4_group", 256, 128, 8, 2, group=64, activation=Activation("swiglu", 5), zero_points=True)
 ROWS = [
-    Row("gfx942", "", Shape("fp8_block", 256, 384, kind=DENSE, element="e4m3fnuz"), 1, "portable.small_batch/a"),
+    Row(
+        "gfx942",
+        "",
+        Shape("fp8_block", 256, 384, kind=DENSE, element="e4m3fnuz"),
+        1,
+        "portable.small_batch/a",
+    ),
     replace(PLAIN, shape=DETAILED),
     PLAIN,
 ]
@@ -38,7 +47,7 @@ SAVED = {
     "utf-16 with tabs": joined(cells(), "\t").encode("utf-16"),
     "crlf": CLEAN.replace("\n", "\r\n").encode(),
     "cr": CLEAN.replace("\n", "\r").encode(),
-    "decimal commas": ("sep=;\n" + joined(cells(), ";").replace(".", ",")).encode(),
+    "decimal commas": ("sep=;\n" + re.sub(r"(?<=\d)\.", ",", joined(cells(), ";"))).encode(),
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n").encode(),
     "stray spaces": CLEAN.replace(",", " ,\u00a0 ").encode(),
     "upper case": CLEAN.upper().encode(),

@@ -52,22 +52,24 @@ class Allocations(TorchFunctionMode):
 
 
 def launches(shape, tokens, options):
-    """Of one call with new tensors and new experts. Addresses are replaced by what they point to."""
+    """The scratch sizes and launches of one call with new tensors. Addresses give way to names."""
     experts = synthetic.random_weights(shape, "cpu")
     x, weights, ids = synthetic.random_batch(shape, tokens, "cpu")
     arguments = dict(x=x, weights=weights, ids=ids) | options(x)
     idle_driver.launched.clear()
     with Allocations() as allocations:
         result = briskmoe.fused_moe(experts=experts, **arguments)
-    # Numbered in the order of their first use, which is also the order in which a replay allocates them.
-    allocated = {t.data_ptr(): t for t in allocations.tensors if not t.is_meta}
-    used = dict.fromkeys(value for each in idle_driver.launched for value in each.parameters)
-    scratch = (allocated[address] for address in used if address in allocated)
-    named = {f"scratch {index} of {t.nbytes} bytes": t for index, t in enumerate(scratch)}
-    named |= {f"operand {index}": t for index, t in enumerate(experts._operands)} | arguments
+    named = {f"operand {index}": t for index, t in enumerate(experts._operands)} | arguments
     names = {t.data_ptr(): name for name, t in (named | {"result": result}).items() if torch.is_tensor(t)}
     names.pop(0, None)
-    return [
+    # Scratch is numbered in the order of its first use, and reaches to the next buffer of its allocation.
+    used, sizes = dict.fromkeys(value for each in idle_driver.launched for value in each.parameters), []
+    spans = [range(t.data_ptr(), t.data_ptr() + t.nbytes) for t in allocations.tensors if not t.is_meta]
+    for address in (each for each in used if each not in names):
+        for span in (each for each in spans if address in each):
+            names[address] = f"scratch {len(sizes)}"
+            sizes.append(min(each for each in (*used, span.stop) if each > address) - address)
+    return sizes, [
         [function, dimensions, [names.get(value, value) for value in parameters]]
         for function, dimensions, parameters in idle_driver.launched
     ]

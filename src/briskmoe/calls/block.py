@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -56,13 +53,12 @@ def run_block(
         with dispatch.current(x.device):
             fused(experts, shared, Batch(x, weights, ids, result, None, mapping), gate, counter)
         return dispatch.deliver(result, out), weights, ids
-    with _side_stream(x.device) as aside:
-        with aside:
-            first = x.new_zeros((len(x), 1), dtype=torch.int32)
-            batch = Batch(x, torch.ones_like(first, dtype=torch.float32), first, None)
-            from_shared = dispatch.moe(shared, batch, options[1])
-        weights, ids, gate, _ = route_hidden(x, router, rule, options[0].invariant)
-        routed = dispatch.moe(experts, Batch(x, weights, ids, None, None, expert_map), options[0])
+    first = x.new_zeros((len(x), 1), dtype=torch.int32)
+    from_shared = dispatch.moe(
+        shared, Batch(x, torch.ones_like(first, dtype=torch.float32), first, None), options[1]
+    )
+    weights, ids, gate, _ = route_hidden(x, router, rule, options[0].invariant)
+    routed = dispatch.moe(experts, Batch(x, weights, ids, None, None, expert_map), options[0])
     result = routed if out is None else out.detach()
     if gate is None:
         torch.add(routed, from_shared, out=result)
@@ -97,7 +93,7 @@ def fused_launches(experts: Layer, shared: Layer, call: CallSpec, plan: Plan, ta
         if fused := block_schedule_of(experts.spec, shared.spec, call, plan, target):
             batch = Batch.of_spec(experts.spec, call, call.bucket)
             for gate in (None, batch.weights.new_empty((call.bucket, 1))):
-                fused(on_meta(experts), on_meta(shared), batch, gate, batch.x.new_empty(1, dtype=torch.int32))
+                fused(on_meta(experts), on_meta(shared), batch, gate, batch.x.new_empty(2, dtype=torch.int32))
     return launches
 
 
@@ -122,6 +118,7 @@ def route_in_kernels(
 
     bias, logit_bias, gate_row = (each if each is None else dispatch.aligned(each) for each in router[1:])
     weight = dispatch.aligned(router.weight)
+    counter = x.new_empty(2, dtype=torch.int32)
     families = [] if invariant else BLOCK_FAMILIES.values()
     if faster := next(filter(None, (each.router_gemm(x, weight, target) for each in families)), None):
         parts = faster(x, weight, gate_row, target)
@@ -132,7 +129,6 @@ def route_in_kernels(
     top_k = next(
         filter(None, (each.top_k(rule, len(weight), len(x), target) for each in families)), run_route
     )
-    counter = ids.new_empty(1)
     top_k(parts, bias, weights, ids, rule, target, logit_bias, gate, counter)
     return Routed(weights, ids, gate, counter)
 
@@ -144,23 +140,3 @@ def _route_in_torch(x: torch.Tensor, router: RouterTensors, rule: RoutingRule) -
         logits = logits if router.logit_bias is None else logits + router.logit_bias
         weights, ids = dispatch.route(logits, router.bias, rule)
         return Routed(weights, ids, None if gate is None else F.linear(x, gate.float()[None]).sigmoid())
-
-
-@contextlib.contextmanager
-def _side_stream(device: torch.device) -> Iterator[contextlib.AbstractContextManager[object]]:
-    """Forks a stream from the current one and joins it again, which a CUDA graph captures as two branches."""
-    if device.type != "cuda":
-        yield contextlib.nullcontext()
-        return
-    main = torch.cuda.current_stream(device)
-    side = _stream_beside(main)
-    side.wait_stream(main)
-    try:
-        yield torch.cuda.stream(side)
-    finally:
-        main.wait_stream(side)
-
-
-@functools.cache
-def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(main.device)

@@ -17,6 +17,7 @@ from briskmoe.kernels.operands import Batch, Layer, batch_of, on_meta
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import choose
+from briskmoe.plans.scratch import scratch_bytes
 from briskmoe.specs import (
     DIRECT,
     GROUPED,
@@ -135,12 +136,17 @@ def _run(layer: Layer, batch: Batch, options: CallSpec) -> None:
         return
     plan = choose(layer.spec, call, target).plan
     schedule = schedule_of(layer.spec, call, plan, target)
+    scratch = 0 if layer.spec.is_dense else scratch_bytes(layer.spec, call, target, tokens)
     with current(device):
+        batch.x.new_empty(
+            scratch, dtype=torch.uint8
+        )  # freed at once, for the schedule's buffers to be cut from
         schedule(layer, batch)
         if plan.path in (DIRECT, SMALL_BATCH) and key not in _replays and not interpreting():
             from briskmoe.kernels.runtime.replay import replay_of
 
-            _replays[key] = replay_of(schedule, on_meta(layer), Batch.of_spec(layer.spec, call, tokens))
+            operands = on_meta(layer), Batch.of_spec(layer.spec, call, tokens)
+            _replays[key] = replay_of(schedule, *operands, scratch)
 
 
 def launches_of(layer: Layer, call: CallSpec, plan: Plan, target: Target) -> list[Launch]:

@@ -11,7 +11,7 @@ from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, StackSpec, Ta
 Schedule = Callable[[Layer, Batch], None]  # fills `batch.out`, which has at least one row
 
 # The routed layer, a shared expert, a batch of 16-bit rows, the shared expert's factor for each row,
-# and an int32 that the router sets to 0.
+# and two int32 that the router sets to 0.
 BlockSchedule = Callable[[Layer, Layer, Batch, torch.Tensor | None, torch.Tensor], None]
 
 RouterGemm = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, Target], torch.Tensor]
@@ -48,7 +48,9 @@ class Family(Protocol):
     def arithmetic(self, plan: Plan) -> Hashable:
         """Plans for which this is equal give a row the same bits, in any batch."""
 
-    def scratch_bytes(self, layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int: ...
+    def bytes_per_token(self, layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
+        """Of scratch memory, at most."""
+
     def build(self, layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule: ...
 
 

@@ -1,7 +1,6 @@
 """The CDNA family: FP8 on MI300 and MI355, and the MX formats on MI355, with weights in MFMA order."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 
 from briskmoe.kernels.cdna import layout as layout
 from briskmoe.kernels.cdna import rules
@@ -9,11 +8,12 @@ from briskmoe.kernels.cdna.geometry import geometries_of
 from briskmoe.kernels.cdna.limits import why_not_gemm
 from briskmoe.kernels.common import chunking, ranking
 from briskmoe.kernels.family import Schedule
-from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, Stage, Target
+from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, Target
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
 candidates, ranked_paths = rules.candidates, ranking.usual_paths
+bytes_per_token = chunking.bytes_per_token
 
 
 def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
@@ -33,18 +33,9 @@ def arithmetic(plan: Plan) -> Hashable:
     return plan  # every tile adds along K in one order, but the compiler may fuse their epilogues differently
 
 
-def _unsplit(plan: Plan) -> Plan:
-    """Waves that split K meet in LDS, so they take no scratch."""
-    return replace(plan, stages=tuple(Stage(stage.precision) for stage in plan.stages))
-
-
-def scratch_bytes(layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int:
-    return chunking.scratch_bytes(layer, call, _unsplit(plan), tokens)
-
-
 def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
     from briskmoe.kernels.cdna import schedules
 
     run = (schedules.tiled if plan.path == GROUPED else schedules.streamed)(layer, call, plan, target)
     # A chunk's activations stay below 2 GiB, which is as far as a buffer's offsets reach.
-    return chunking.in_chunks(run, chunking.chunk_tokens(layer, call, _unsplit(plan)))
+    return chunking.in_chunks(run, call, bytes_per_token(layer, call, plan))

@@ -7,13 +7,20 @@ import torch
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
-from briskmoe.specs import BUCKETS, GROUPED, CallSpec, LayerSpec, Plan
+from briskmoe.specs import BATCHED, BUCKETS, GROUPED, CallSpec, LayerSpec, Plan
 
 _SCRATCH_LIMIT = 3 << 29
 _LONGEST_CHUNK = 1 << 16
+_SORT_BYTES = 1 << 20  # its counts and tiles for each expert
+_ROUNDING_BYTES = 8 << 10  # each buffer starts on 512 bytes
+_BYTES_PER_SLOT = 64  # of indices and scales
 
 
-def in_chunks(run: Callable[[Layer, Activations, Routing, torch.Tensor], None], most_tokens: int) -> Schedule:
+def in_chunks(
+    run: Callable[[Layer, Activations, Routing, torch.Tensor], None], call: CallSpec, token_bytes: int
+) -> Schedule:
+    most_tokens = chunk_tokens(call, token_bytes)
+
     def run_each(layer: Layer, batch: Batch) -> None:
         tokens, chunk = batch.x.shape[0], batch
         size = cdiv(tokens, cdiv(tokens, most_tokens))  # the fewest chunks, since each reads the weights
@@ -26,23 +33,24 @@ def in_chunks(run: Callable[[Layer, Activations, Routing, torch.Tensor], None], 
     return run_each
 
 
-def chunk_tokens(spec: LayerSpec, call: CallSpec, plan: Plan, slabs: int = 1) -> int:
-    """The most tokens in one chunk, when the output's columns are computed in `slabs` parts."""
+def chunk_tokens(call: CallSpec, token_bytes: int) -> int:
+    """The most tokens in one chunk."""
     longest = _LONGEST_CHUNK if call.bucket == BUCKETS[-1] else call.bucket
-    return min(max(_SCRATCH_LIMIT // _bytes_per_token(spec, plan, call.top_k, slabs), 1), longest)
+    return min(max(_SCRATCH_LIMIT // token_bytes, 1), longest)
 
 
-def scratch_bytes(layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int, slabs: int = 1) -> int:
+def scratch_bytes(call: CallSpec, plan: Plan, token_bytes: int, tokens: int) -> int:
     """An upper bound on the memory that a call takes beside its arguments."""
-    tokens = min(tokens, chunk_tokens(layer, call, plan, slabs))
-    return tokens * _bytes_per_token(layer, plan, call.top_k, slabs) + (1 << 20)
+    if plan.path == BATCHED:  # it is never cut
+        return tokens * token_bytes + _SORT_BYTES
+    rest = _SORT_BYTES if plan.path == GROUPED else _ROUNDING_BYTES
+    return min(tokens, chunk_tokens(call, token_bytes)) * token_bytes + rest
 
 
-def _bytes_per_token(spec: LayerSpec, plan: Plan, top_k: int, slabs: int) -> int:
-    splits = ((stage.tile.split_k, stack) for stage, stack in zip(plan.stages, spec.stacks))
-    partials = sum(4 * split_k * stack.rows for split_k, stack in splits if split_k > 1)
-    hidden, inter = spec.up.columns, spec.down.columns
-    throughout = 4 * hidden * plan.atomic + top_k * (2 * inter + partials + 32)
+def bytes_per_token(spec: LayerSpec, call: CallSpec, plan: Plan, slabs: int = 1) -> int:
+    """When the output's columns are computed in `slabs` parts."""
+    hidden, inter, top_k = spec.up.columns, spec.down.columns, call.top_k
+    throughout = 4 * hidden * plan.atomic + top_k * (2 * inter + _BYTES_PER_SLOT)
     # The converted input, the rounded intermediate and the results. A replay holds them all at once.
     in_turn = (2 * hidden + 4, top_k * inter, 0 if plan.atomic else top_k * 2 * hidden // slabs)
     return throughout + (max(in_turn) if plan.path == GROUPED else sum(in_turn))

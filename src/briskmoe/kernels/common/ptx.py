@@ -19,6 +19,12 @@ def discard_line(address: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def fence() -> None:
+    """The thread's earlier stores become visible to the whole GPU."""
+    tl.inline_asm_elementwise("fence.acq_rel.gpu;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def keep_order() -> None:
     """A scheduling barrier: ptxas moves no load or wait across this loop, which runs once."""
     text: tl.constexpr = """{ .reg .pred p; mov.u32 $0, %dynamic_smem_size; setp.eq.u32 p, $0, 1;

@@ -1,7 +1,8 @@
 """Activations into the precision and column order that a GEMM reads."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -11,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.elements import decode_fp8, encode_fp8, fp8_scale, scale_groups, store_mxfp4
 from briskmoe.kernels.common.slots import await_inputs
-from briskmoe.kernels.operands import Activations
+from briskmoe.kernels.operands import Activations, Order
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import Target
 
@@ -27,7 +28,7 @@ class _Conversion:
     is_fnuz: bool
     keeps_scale: bool
     dependent: bool
-    beside_sort: bool
+    beside_sort: bool = False
 
     @property
     def width(self) -> int:
@@ -57,23 +58,45 @@ def prepare(
     fixed_scale: torch.Tensor | None = None,
     *,
     in_mma_order: bool = False,
-    beside_sort: bool = False,
     filled: torch.Tensor | None = None,
 ) -> Activations:
-    """`beside_sort` says that the sort was launched last, so `source` is ready and need not be waited for.
-
-    Rows from `filled[0]` on are skipped. The last launch must not have written that number.
-    """
-    x, scales = source
-    rows, columns = x.shape
-    kernel, height = _kernel(
-        _convert, _conversion(source, precision, target, in_mma_order, beside_sort), target
-    )
-    out = empty_activations(x, rows, columns, precision, target)
-    source = Activations(x.view(torch.uint8), scales) if scales is not None else source
-    fixed_scale = fixed_scale if precision == "a8" else None
-    launch(kernel, (cdiv(rows, height), 1), source, out, fixed_scale, rows, filled)
+    """Rows from `filled[0]` on are skipped. The last launch must not have written that number."""
+    out = empty_activations(source.data, *source.data.shape, precision, target)
+    _launch(source, out, fixed_scale, filled, _conversion(source, precision, target, in_mma_order), target)
     return out
+
+
+def prepare_beside_sort(
+    sort: Callable[[], Order],
+    source: Activations,
+    precision: str,
+    target: Target,
+    fixed_scale: torch.Tensor | None,
+) -> tuple[Order, Activations]:
+    """Launches `sort`, then `prepare` in MMA order, which does not wait for it."""
+    # Allocated first, so that the sort's wait covers this memory's last user, which may be another thread.
+    out = empty_activations(source.data, *source.data.shape, precision, target)
+    order = sort()
+    how = replace(_conversion(source, precision, target, True), beside_sort=target.dependent_launch)
+    _launch(source, out, fixed_scale, None, how, target)
+    return order, out
+
+
+def _launch(
+    source: Activations,
+    out: Activations,
+    fixed_scale: torch.Tensor | None,
+    filled: torch.Tensor | None,
+    how: _Conversion,
+    target: Target,
+) -> None:
+    (kernel, height), rows = _kernel(_convert, how, target), source.data.shape[0]
+    fixed_scale = fixed_scale if how.precision == "a8" else None
+    launch(kernel, (cdiv(rows, height), 1), _as_bytes(source), out, fixed_scale, rows, filled)
+
+
+def _as_bytes(source: Activations) -> Activations:
+    return source if source.scales is None else source._replace(data=source.data.view(torch.uint8))
 
 
 def prepare_counted(
@@ -86,12 +109,10 @@ def prepare_counted(
     """As `prepare` in MMA order, for the first `counts` rows of each expert. Scales are [E, capacity, G]."""
     x, scales = source
     (rows, columns), experts = x.shape, counts.shape[0]
-    how = _conversion(source, precision, target, in_mma_order=True, beside_sort=False)
+    how = _conversion(source, precision, target, in_mma_order=True)
     kernel, height = _kernel(_convert_counted, how, target)
     out = empty_activations(x, rows, columns, precision, target)
-    source, strides = (
-        (source, (0, 0, 0)) if scales is None else (Activations(x.view(torch.uint8), scales), scales.stride())
-    )
+    source, strides = _as_bytes(source), (0, 0, 0) if scales is None else scales.stride()
     grid = min(cdiv(rows // experts, height), cdiv(_PROGRAMS_PER_SM * target.sm_count, experts)), experts
     launch(
         kernel,
@@ -106,13 +127,11 @@ def prepare_counted(
     return out
 
 
-def _conversion(
-    source: Activations, precision: str, target: Target, in_mma_order: bool, beside_sort: bool
-) -> _Conversion:
+def _conversion(source: Activations, precision: str, target: Target, in_mma_order: bool) -> _Conversion:
     (x, scales), columns, dependent = source, source.data.shape[1], target.dependent_launch
     group = 0 if scales is None else columns // scales.shape[-1]
     traits = x.dtype == torch.float8_e4m3fnuz, group == columns and x.dtype == target.fp8
-    return _Conversion(columns, precision, in_mma_order, group, *traits, dependent, beside_sort and dependent)
+    return _Conversion(columns, precision, in_mma_order, group, *traits, dependent)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from briskmoe.kernels.common.ptx import prefetch_line
+from briskmoe.kernels.common.ptx import fence, prefetch_line
 from briskmoe.kernels.common.slots import await_inputs, release_early
 from briskmoe.kernels.runtime.launch import Kernel, launch
 from briskmoe.specs import RoutingRule, Target
@@ -46,17 +46,17 @@ def run_route(
     target: Target,
     logit_bias: torch.Tensor | None = None,
     gate: torch.Tensor | None = None,
-    counter: torch.Tensor | None = None,
+    counters: torch.Tensor | None = None,
     kernel_of: Callable[[RoutingRule, int, int, Target], Kernel] = _kernel,
 ) -> None:
     """All tensors are contiguous, and there is at least one token.
 
     `logits` is [T, E], or [T, parts, E] to be summed. With `gate`, one more column holds that gate's logit.
-    `counter` is set to 0, which saves a later kernel a launch.
+    Two `counters` are zeroed before the wait, so they must be allocated before the router's GEMM is launched.
     """
     parts, experts = logits.shape[1] if logits.dim() == 3 else 1, logits.shape[-1] - (gate is not None)
     kernel = kernel_of(rule, experts, parts, target)
-    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate, counter)
+    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate, counters)
 
 
 @triton.jit
@@ -123,14 +123,20 @@ def score_and_key(
     correction: tl.tensor,
     logit_bias: tl.tensor,
     gate: tl.tensor,
-    counter: tl.tensor,
+    counters: tl.tensor,
     expert: tl.tensor,
     exists: tl.tensor,
     R: tl.constexpr,
 ) -> tl.tuple:
-    """Of each expert, for the program's token. It also waits, and stores `gate` and `counter`."""
+    """Of each expert, for the program's token. It also waits, and stores `gate` and `counters`."""
     token = tl.program_id(0).to(tl.int64)
-    if counter is not None:  # in a block, whose shared expert can start now
+    if counters is not None:  # in a block, whose shared expert can start once its counters are 0
+        if token == 0:
+            tl.store(counters, 0)
+            tl.store(counters + 1, 0)
+            if R.dependent:
+                fence()
+                tl.debug_barrier()
         release_early(R.dependent)
     PITCH: tl.constexpr = R.experts + (0 if gate is None else 1)
     logits += token * (R.parts * PITCH)
@@ -139,8 +145,6 @@ def score_and_key(
     if R.dependent and logit_bias is not None:
         prefetch_line(logit_bias + tl.minimum(expert, R.experts - 1))
     await_inputs(R.dependent)
-    if counter is not None:
-        tl.store(counter, 0)
     logit = _sum_of_parts(logits + expert, exists, PITCH, R)
     if logit_bias is not None:
         logit += tl.load(logit_bias + expert, exists, 0.0).to(tl.float32)
@@ -176,7 +180,7 @@ def _route(
     weights: tl.tensor,
     ids: tl.tensor,
     gate: tl.tensor,
-    counter: tl.tensor,
+    counters: tl.tensor,
     R: tl.constexpr,
 ) -> None:
     RULE: tl.constexpr = R.rule
@@ -185,7 +189,7 @@ def _route(
     group, member = tl.arange(0, R.padded_groups)[:, None], tl.arange(0, R.padded_group_size)[None, :]
     exists = (group < RULE.groups) & (member < GROUP_SIZE)
     expert = tl.where(exists, group * GROUP_SIZE + member, R.experts)
-    score, rank = score_and_key(logits, correction, logit_bias, gate, counter, expert, exists, R)
+    score, rank = score_and_key(logits, correction, logit_bias, gate, counters, expert, exists, R)
     if RULE.top_groups < RULE.groups:
         rank = _keep_best_groups(rank, correction is not None and GROUP_SIZE > 1, R)
 

@@ -11,7 +11,11 @@ from briskmoe.kernels.operands import Routing
 def await_inputs(DEPENDENT: tl.constexpr) -> None:
     """Wait for the preceding kernel, then let the next one start.
 
-    In this order, a kernel that is running knows that all but its direct predecessor have ended.
+    In this order, a kernel that is running knows that all of its call but the last launch have ended.
+
+    Other threads' launches may come between a call's. So at least one program of every kernel waits, which
+    makes a wait cover all earlier launches. Before its wait, a kernel may write only to memory that was
+    allocated before an earlier launch of its call that has waited.
     """
     if DEPENDENT:
         gdc_wait()

@@ -2,11 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.hopper import limits, ptx, work
 from briskmoe.kernels.hopper.epilogue import by_token, scale_results, store_results
-from briskmoe.kernels.hopper.ring import Ring, piece_count, piece_size, piece_start, previous
+from briskmoe.kernels.hopper.ring import Ring, await_filled, piece_count, piece_size, piece_start, previous
 from briskmoe.kernels.hopper.steps import multiply_tile, piece_of, release, times_rows
 from briskmoe.kernels.operands import Order, PackedStack
 from briskmoe.specs import Gemm
@@ -75,12 +74,12 @@ def consume(
 ) -> None:
     operands = (ring, stack, weights, order, out)
     stage, phase = 0, 0
-    mbarrier.wait(ring.filled.index(stage), phase)
+    await_filled(ring, stage, phase)
     tile = work.read(ring.notices.index(stage))
     while tile[2] > 0:
         for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
             if (tile[2] > _width(G, number - 1)) & (tile[2] <= _width(G, number)):
                 stage, phase = _run_tile(operands, tile, stage, phase, _width(G, number), SIDE, G)
-        mbarrier.wait(ring.filled.index(stage), phase)
+        await_filled(ring, stage, phase)
         tile = work.read(ring.notices.index(stage))
     ptx.leave()

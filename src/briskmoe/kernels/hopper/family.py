@@ -47,11 +47,11 @@ def arithmetic(plan: Plan) -> Hashable:
     return plan.precisions if plan.schedule == "pipelined" else plan
 
 
-def scratch_bytes(layer: LayerSpec, call: CallSpec, plan: Plan, tokens: int) -> int:
-    if plan.schedule == "batched":  # `tokens` counts every row of the input
-        return tokens * (2 * layer.up.columns + 3 * layer.up.outputs + 32) + (1 << 20)
+def bytes_per_token(layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
+    if plan.schedule == "batched":
+        return 2 * layer.up.columns + 3 * layer.up.outputs + 32
     slabs = limits.slab_count(layer, call, plan) if plan.schedule == "pipelined" else 1
-    return chunking.scratch_bytes(layer, call, plan, tokens, slabs)
+    return chunking.bytes_per_token(layer, call, plan, slabs)
 
 
 def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:

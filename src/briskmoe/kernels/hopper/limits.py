@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from briskmoe.checks.sizes import cdiv, round_up
-from briskmoe.kernels.common.chunking import chunk_tokens
+from briskmoe.kernels.common.chunking import bytes_per_token, chunk_tokens
 from briskmoe.kernels.hopper.layout import STEP, scale_words, steps_of
 from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target, Tile, interpreting
 
@@ -115,7 +115,10 @@ def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     intermediate = call.top_k * spec.down.columns * (1 if plan.down.precision == "a8" else 2)
     counts = [1] if rest else [count for count in range(1, blocks + 1) if blocks % count == 0]
     return min(
-        counts, key=lambda count: weights / chunk_tokens(spec, call, plan, count) + count * intermediate
+        counts,
+        key=lambda count: (
+            weights / chunk_tokens(call, bytes_per_token(spec, call, plan, count)) + count * intermediate
+        ),
     )
 
 

@@ -113,6 +113,13 @@ def previous(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def await_filled(ring: Ring, stage: gl.tensor, phase: gl.tensor, is_due: gl.tensor = True) -> None:
+    mbarrier.wait(ring.filled.index(stage), phase, pred=is_due)
+    # cp.async wrote the tokens through the generic proxy, and wgmma reads them through the async proxy.
+    fence_async_shared()
+
+
+@gluon.jit
 def given_row(column: gl.tensor, G: gl.constexpr) -> gl.tensor:
     """From a place in the accumulators, where gate and up alternate, to a row as it was given."""
     column = gl.minimum(column, G.stack.rows - 1)

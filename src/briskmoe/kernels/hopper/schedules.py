@@ -1,12 +1,13 @@
 """The launches of a layer on Hopper, in order."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from briskmoe.kernels.common.chunking import chunk_tokens, in_chunks
+from briskmoe.kernels.common.chunking import bytes_per_token, in_chunks
 from briskmoe.kernels.common.combine import combine
-from briskmoe.kernels.common.quantize import prepare, prepare_counted
+from briskmoe.kernels.common.quantize import prepare, prepare_beside_sort, prepare_counted
 from briskmoe.kernels.common.sort import list_rows, sort_slots
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.hopper import limits
@@ -29,14 +30,14 @@ def streamed(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sch
         if plan.path == GROUPED:
             order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
         hidden = out.new_empty((routing.slots, spec.up.outputs), dtype=torch.bfloat16)
-        up(_in_16_bits(x, target, beside_sort=order is not None), layer.up, routing, order, hidden)
+        up(_in_16_bits(x, target), layer.up, routing, order, hidden)
         if plan.schedule in limits.SUMMING:
             return summing(hidden, layer.down, routing, out)
         results = out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16)
         down(hidden, layer.down, routing, order, results)
         combine(results, routing, None, out, spec, target)
 
-    return in_chunks(run, chunk_tokens(spec, call, plan))
+    return in_chunks(run, call, bytes_per_token(spec, call, plan))
 
 
 def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
@@ -50,8 +51,8 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         slots = routing.slots
-        order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
-        x = prepare(x, plan.up.precision, target, layer.input_scale, in_mma_order=True, beside_sort=True)
+        sort = partial(sort_slots, routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
+        order, x = prepare_beside_sort(sort, x, plan.up.precision, target, layer.input_scale)
         if slots * inter <= out.numel() and not is_read_after_a_sum:  # `out` is free until the first sum
             hidden = Activations(out.view(torch.bfloat16).view(-1)[: slots * inter].view(slots, inter))
         else:
@@ -67,7 +68,7 @@ def pipelined(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
             columns = out[:, first:] if first else out
             combine(results, routing, order, columns, spec, target, discards=in_l2)
 
-    return in_chunks(run, chunk_tokens(spec, call, plan, slabs))
+    return in_chunks(run, call, bytes_per_token(spec, call, plan, slabs))
 
 
 def batched(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
@@ -125,8 +126,8 @@ def scaled_mm(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Sc
     return run
 
 
-def _in_16_bits(x: Activations, target: Target, beside_sort: bool = False) -> torch.Tensor:
-    return x.data if x.scales is None else prepare(x, "a16", target, beside_sort=beside_sort).data
+def _in_16_bits(x: Activations, target: Target) -> torch.Tensor:
+    return x.data if x.scales is None else prepare(x, "a16", target).data
 
 
 BY_NAME = dict.fromkeys(limits.STREAMED, streamed)

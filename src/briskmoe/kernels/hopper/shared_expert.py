@@ -1,8 +1,8 @@
 """A shared expert inside the launch of the streamed up GEMM, so that it adds none to a short batch.
 
-The launch's first programs are the shared up GEMM, which need not wait for the routing. Its last are the
-shared down GEMM, which waits until a counter says that the first have ended. Programs start in order, so
-those are running by then.
+The launch's first and last programs are the shared expert's, and each draws a ticket for its work. The first
+tickets are the up GEMM, which need not wait for the routing. The others are the down GEMM, which waits until
+a counter says that the up GEMM has ended. It cannot hang, since every earlier ticket's program has started.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class _Gemms:
 class _Shared(NamedTuple):
     hidden: torch.Tensor
     results: torch.Tensor
-    ended: torch.Tensor  # counts the warps that have stored their part of `hidden`
+    counters: torch.Tensor  # of the tickets, and of the warps that have stored their part of `hidden`
     up_programs: int
     down_programs: int
     up_lines: int  # of the grid
@@ -62,7 +62,7 @@ def build(
     blocks, usual = cdiv(spec.up.rows, up_gemm.tile.block_n), usual_lines(up_gemm, call, target, registers)
 
     def run(
-        layer: Layer, shared: Layer, batch: Batch, gate: torch.Tensor | None, counter: torch.Tensor
+        layer: Layer, shared: Layer, batch: Batch, gate: torch.Tensor | None, counters: torch.Tensor
     ) -> None:
         x, out, tokens, routing, order = batch.x, batch.out, len(batch.x), batch.routing(), None
         if plan.path == GROUPED:
@@ -74,7 +74,7 @@ def build(
         ]
         its_hidden, its_results = (hidden.new_empty((tokens, each.outputs)) for each in shared_spec.stacks)
         up_lines, lines = cdiv(up_programs, blocks), line_count(routing, order, usual)
-        its = _Shared(its_hidden, its_results, counter, up_programs, down_programs, up_lines, lines)
+        its = _Shared(its_hidden, its_results, counters, up_programs, down_programs, up_lines, lines)
         grid = blocks, up_lines + lines + cdiv(down_programs, blocks)
         launch(up, grid, x, layer.up, routing, order, hidden, shared.up, shared.down, its, tokens)
         if plan.schedule in limits.SUMMING:
@@ -126,17 +126,19 @@ def _by_expert(
     UP: gl.constexpr = P.up
     DOWN: gl.constexpr = P.down
     block, line, blocks = gl.program_id(0), gl.program_id(1), gl.num_programs(0)
-    program, from_last = line * blocks + block, (gl.num_programs(1) - 1 - line) * blocks + block
-    if program - block < shared.up_programs:
-        if program < shared.up_programs:
-            _multiply_shared(source, up_stack, shared.hidden, tokens, program, (), UP)
-            ptx.count_warp(shared.ended, warp.place(0, UP)[2])
-    elif from_last - block < shared.down_programs:
-        if from_last < shared.down_programs:
-            after = shared.ended, shared.up_programs * (UP.tile.warps // UP.tile.split_k)
-            _multiply_shared(shared.hidden, down_stack, shared.results, tokens, from_last, after, DOWN)
+    group = line - shared.up_lines
+    if (group < 0) | (group >= shared.routed_lines):
+        program = gl.where(group < 0, line, group - shared.routed_lines) * blocks + block
+        if program < gl.where(group < 0, shared.up_programs, shared.down_programs):
+            ticket, ended = gl.atomic_add(shared.counters, 1, sem="relaxed"), shared.counters + 1
+            if ticket < shared.up_programs:
+                _multiply_shared(source, up_stack, shared.hidden, tokens, ticket, (), UP)
+                ptx.count_warp(ended, warp.place(0, UP)[2])
+            else:
+                after = ended, shared.up_programs * (UP.tile.warps // UP.tile.split_k)
+                ticket -= shared.up_programs
+                _multiply_shared(shared.hidden, down_stack, shared.results, tokens, ticket, after, DOWN)
     else:
-        group = line - shared.up_lines
         multiply_groups(
             source, stack, routing, order, out, tokens, block, group, shared.routed_lines, (), ROUTED
         )

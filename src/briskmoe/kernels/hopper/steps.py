@@ -17,6 +17,7 @@ from briskmoe.kernels.hopper.operand import as_matrix, block_scales, decode_frag
 from briskmoe.kernels.hopper.ring import (
     Ring,
     advance,
+    await_filled,
     members_of,
     piece_count,
     piece_size,
@@ -144,7 +145,7 @@ def multiply_tile(
             if STEPS > 1 and not RELEASES_EARLY and part == (PARTS - 1 if AHEAD else 0):
                 release(ring, previous(stage, G), step > 0)
             if STEPS > 1 and AHEAD and part + 1 == PARTS:  # the last step loads its own stage, for nothing
-                mbarrier.wait(ring.filled.index(following), following_phase, pred=has_next)
+                await_filled(ring, following, following_phase, has_next)
                 ahead = load_frag(ring, gl.where(has_next, following, stage), 0, 0, SIDE, G)
             if part == 0:
                 second = _in_units_of_step(second, ring, stage, 1, SIDE, G)
@@ -161,7 +162,7 @@ def multiply_tile(
             if AHEAD:
                 decoded = decode_frag(ahead, 0, G)
             else:
-                mbarrier.wait(ring.filled.index(following), following_phase)
+                await_filled(ring, following, following_phase)
                 decoded = decode_frag(load_frag(ring, following, 0, 0, SIDE, G), 0, G)
                 first = _in_units_of_step(first, ring, following, 0, SIDE, G)
         if DRAINS:

@@ -59,6 +59,8 @@ def _by_expert(
 ) -> None:
     row_block, line = gl.program_id(0), gl.program_id(1)
     multiply_groups(source, stack, routing, order, out, rows, row_block, line, gl.num_programs(1), (), G)
+    if G.role == "down" and row_block + line == 0:  # even if no slot has an expert
+        await_inputs(G.dependent)
 
 
 @gluon.jit

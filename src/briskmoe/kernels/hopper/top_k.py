@@ -70,7 +70,7 @@ def _top_k(
     weights: gl.tensor,
     ids: gl.tensor,
     gate: gl.tensor,
-    counter: gl.tensor,
+    counters: gl.tensor,
     R: gl.constexpr,
 ) -> None:
     RULE: gl.constexpr = R.rule
@@ -83,7 +83,7 @@ def _top_k(
     lane = other * SHARING + index_along(2, SHARING, LAYOUT)
     expert = 32 * own + lane
     score, key = router.score_and_key(
-        logits, correction, logit_bias, gate, counter, expert, expert < R.experts, R
+        logits, correction, logit_bias, gate, counters, expert, expert < R.experts, R
     )
     distinct, listed = _list_best(key, lane, R)
     if HAS_GROUPS:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
-from briskmoe.kernels.common import chunking, ranking
+from briskmoe.kernels.common import ranking
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.portable import layout as layout
 from briskmoe.kernels.portable import rules
@@ -10,7 +10,7 @@ from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, Plan, StackSpec,
 
 NAME = rules.FAMILY
 SCHEDULES: Mapping[str, str] = {path: path for path in PATHS}
-candidates, scratch_bytes = rules.candidates, chunking.scratch_bytes
+candidates, bytes_per_token = rules.candidates, rules.bytes_per_token
 ranked_paths = ranking.usual_paths
 
 

@@ -2,6 +2,7 @@
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.formats.format import PRECISIONS
+from briskmoe.kernels.common import chunking
 from briskmoe.kernels.common.ranking import pairs
 from briskmoe.kernels.portable import layout
 from briskmoe.kernels.portable.units import matrix_units
@@ -53,6 +54,13 @@ def scales_last_a_step(layer: LayerSpec, up: Stage, down: Stage) -> bool:
     """The up GEMM gives each of its tiles one FP8 scale, or an MX scale for every 32 columns."""
     outputs = up.tile.block_n * layer.up.outputs // layer.up.rows
     return outputs >= {"a16": 1, "a8": down.tile.block_k, "a4": 32}[down.precision]
+
+
+def bytes_per_token(layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
+    """Programs that split K leave their partial sums in memory."""
+    splits = ((stage.tile.split_k, stack) for stage, stack in zip(plan.stages, layer.stacks))
+    partials = sum(4 * split_k * stack.rows for split_k, stack in splits if split_k > 1)
+    return chunking.bytes_per_token(layer, call, plan) + call.top_k * partials
 
 
 def precisions_of(stack: StackSpec, target: Target) -> list[str]:

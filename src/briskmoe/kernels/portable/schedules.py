@@ -5,13 +5,14 @@ from dataclasses import replace
 import torch
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.chunking import chunk_tokens, in_chunks
+from briskmoe.kernels.common.chunking import in_chunks
 from briskmoe.kernels.common.combine import combine
 from briskmoe.kernels.common.quantize import empty_activations, prepare
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
 from briskmoe.kernels.portable.gemm import PortableGemm
+from briskmoe.kernels.portable.rules import bytes_per_token
 from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target, gemms_of
 
 
@@ -31,7 +32,7 @@ def moe(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule
         if plan.path == GROUPED:
             order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
         if plan.up.precision != "a16" or x.scales is not None:
-            x = prepare(x, plan.up.precision, target, layer.input_scale, beside_sort=order is not None)
+            x = prepare(x, plan.up.precision, target, layer.input_scale)
         groups = cdiv(spec.up.outputs, group)
         hidden = empty_activations(out, routing.slots, spec.up.outputs, precision, target, groups)
         up(x, layer.up, routing, order, hidden, layer.intermediate_scale if precision == "a8" else None)
@@ -45,7 +46,7 @@ def moe(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule
         else:
             out.copy_(sums)
 
-    return in_chunks(run, chunk_tokens(spec, call, plan))
+    return in_chunks(run, call, bytes_per_token(spec, call, plan))
 
 
 def dense(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:

@@ -5,14 +5,17 @@ import hashlib
 import os
 from pathlib import Path
 
+# All that `kernels` may import.
+_KERNEL_SOURCES = "activation.py", "checks/**/*.py", "formats/**/*.py", "specs/**/*.py", "kernels/**/*.py"
+
 
 @functools.cache
 def source_digest() -> str:
     """Names this version of the kernels, for whatever stores them compiled."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    return hashlib.sha256("".join(file.read_text(encoding="utf-8") for file in files).encode()).hexdigest()[
-        :24
-    ]
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for file in sorted(file for pattern in _KERNEL_SOURCES for file in package.glob(pattern)):
+        digest.update(f"{file.relative_to(package).as_posix()}\0{file.read_text(encoding='utf-8')}".encode())
+    return digest.hexdigest()[:24]
 
 
 def usable_cores() -> int:
