@@ -229,3 +229,51 @@ def test_a_source_that_is_not_a_folder(tmp_path):
     with pytest.raises(TypeError, match="source: got NoneType"):
         Experts.from_checkpoint(None, 0)
     assert_refused(tmp_path, "revision: got 'main' with the folder", revision="main")
+
+
+DAMAGE = {
+    "NaN": lambda scale: torch.full_like(scale, torch.nan),
+    "negative": lambda scale: (-scale.float()).to(scale.dtype),
+    "integer": lambda scale: torch.ones_like(scale, dtype=torch.int32),
+    "empty": lambda scale: scale.new_empty(0),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    ("preset", "suffix"),
+    [
+        *(("FP8", suffix) for suffix in ("weight_scale", "input_scale")),
+        *(("NVFP4", suffix) for suffix in ("weight_scale", "weight_global_scale", "weight_scale_2")),
+        ("FP8_DYNAMIC", "weight_scale"),
+    ],
+)
+def test_impossible_scales(tmp_path, preset, suffix, damage):
+    written = writers.compressed_tensors(preset, experts=2, hidden=32, intermediate=32)
+    if suffix == "weight_scale_2":
+        written.tensors = {
+            name.replace("global_scale", "scale_2"): each
+            for name, each in written.tensors.items()
+            if "input" not in name
+        }
+    name = f"{MODULE}.1.up_proj.{suffix}"
+    written.tensors[name] = DAMAGE[damage](written.tensors[name])
+    assert_refused(written.save(tmp_path), r"experts\.1\.up_proj")
+
+
+@pytest.mark.parametrize(("preset", "suffix"), [("FP8", "weight_scale"), ("NVFP4", "weight_global_scale")])
+def test_a_scale_of_zero_for_a_whole_matrix(tmp_path, preset, suffix):
+    written = writers.compressed_tensors(preset, experts=2, hidden=32, intermediate=32)
+    written.tensors[f"{MODULE}.1.up_proj.{suffix}"].zero_()
+    assert_refused(written.save(tmp_path), "zero")
+    if preset == "FP8":  # a pruned expert
+        written.tensors[f"{MODULE}.1.up_proj.weight"].zero_()
+        assert not Experts.from_checkpoint(written.save(tmp_path), 0).dequantize()[0][1, 32:].any()
+
+
+def test_two_scales_for_one_matrix(tmp_path):
+    written = writers.block_fp8()
+    written.tensors |= {
+        name[:-4]: 1 / each for name, each in written.tensors.items() if name.endswith("_inv")
+    }
+    assert_refused(written.save(tmp_path), "another tensor for the same thing")

@@ -90,3 +90,19 @@ def test_other_blocks_are_refused_before_anything_is_freed():
         with pytest.raises(ValueError, match=f"fuse_blocks: got .* {name};"):
             convert_experts(model, fuse_blocks=True)
         assert all(hasattr(each, "down_proj") for each in experts_of(model))
+
+
+@pytest.mark.parametrize("part", ["experts", "shared_expert", "shared_expert.up_proj"])
+def test_hooks_on_its_parts_still_run(part):
+    eager = randomize_blocks(tiny_model("qwen3_5_moe_text"))
+    model = convert_experts(copy.deepcopy(eager), fuse_blocks=True)
+    for each in model, eager:
+        each.model.layers[0].mlp.get_submodule(part).register_forward_hook(lambda _, inputs, y: -y)
+    assert distance(logits_of(model), logits_of(eager)) < EXACT
+
+
+def test_an_adapter_around_a_gate_is_refused():
+    model = convert_experts(tiny_model("qwen3_5_moe_text"), fuse_blocks=True)
+    model.model.layers[0].mlp.shared_expert_gate.lora = torch.nn.Linear(128, 1)
+    with pytest.raises(ValueError, match="fuse_blocks: got a gate"):
+        logits_of(model)

@@ -128,7 +128,6 @@ def test_load_model_names_a_missing_tensor(tmp_path):
         load_model(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:open this checkpoint with load_model")
 @pytest.mark.parametrize("model_type", [name for name in WRAPPERS if name != "qwen3_5_moe"])
 def test_multimodal_wrappers(tmp_path, model_type):
     model = wrapper(model_type)
@@ -242,6 +241,35 @@ def test_fp8_weights_whose_scale_is_lost_are_refused(tmp_path):
     name = "model.layers.1.self_attn.q_proj.weight"
     edit_tensors(tmp_path, lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))
     with pytest.raises(ValueError, match=r"q_proj\.weight is torch\.float8_e4m3fn, but its scale is missing"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        (
+            "model.layers.0.mlp.gate.weight",
+            lambda t: t[:1],
+            r"gate\.weight has shape \[1, 128\]; .*\[4, 128\]",
+        ),
+        ("model.norm.weight", lambda t: t[:1], r"norm\.weight has shape \[1\]"),
+        ("lm_head.weight", lambda t: t.T.contiguous(), r"lm_head\.weight has shape \[128, 96\]"),
+        ("lm_head.weight", lambda t: t.int(), r"lm_head\.weight is torch\.int32"),
+    ],
+)
+def test_other_layers_tensors_must_fit_the_config(tmp_path, name, change, message):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: change(tensors[name])}))
+    with pytest.raises(ValueError, match=message):
+        load_model(tmp_path)
+
+
+def test_an_impossible_scale_outside_the_experts_is_refused(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    name = "model.layers.1.self_attn.q_proj.weight"
+    fp8 = {name: torch.ones(128, 128).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(float("nan"))}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(fp8))
+    with pytest.raises(ValueError, match="q_proj has a weight_scale that holds NaN"):
         load_model(tmp_path)
 
 

@@ -15,8 +15,6 @@ from briskmoe.integrations.transformers import convert_experts, load_model
 from support.checkpoint_writers import MODULE, assert_same
 from support.tiny_models import distance, experts_of, logits_of, tiny_model
 
-pytestmark = pytest.mark.filterwarnings("ignore:open this checkpoint with load_model")
-
 RECIPES = {
     "fp8_tensor": ("fp8_tensor", {}),
     "static_scales": ("fp8_channel", {"input_scale": 0.01, "intermediate_scale": 0.3}),
@@ -75,25 +73,6 @@ def test_biases_stacks_and_experts_without_a_gate(tmp_path, family, settings, fo
     assert_reads_back(assert_reads_back(model, tmp_path / "first"), tmp_path / "second")
 
 
-@pytest.mark.parametrize(
-    ("family", "format"),
-    [("gpt_oss", "unquantized"), ("qwen3_moe", "fp8_channel"), ("mixtral", "int4_group")],
-)
-@pytest.mark.filterwarnings("error:open this checkpoint")
-def test_from_pretrained_reads_it(tmp_path, family, format):
-    model = convert_experts(tiny_model(family), format, precision="a16")
-    model.save_pretrained(tmp_path)
-    theirs, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not report["missing_keys"]
-    assert distance(logits_of(theirs), logits_of(model)) < 0.02  # it decodes INT4 in bf16
-
-
-@pytest.mark.parametrize(("family", "format"), [("granitemoe", "mxfp4"), ("qwen3_moe", "nvfp4")])
-def test_a_warning_where_from_pretrained_would_misread_it(tmp_path, family, format):
-    with pytest.warns(UserWarning, match="open this checkpoint with load_model"):
-        convert_experts(tiny_model(family), format).save_pretrained(tmp_path)
-
-
 def test_layers_of_several_formats(tmp_path):
     model = convert_experts(tiny_model("qwen3_moe", num_hidden_layers=3))
     for module, format in zip(experts_of(model), ("int4_group", "fp8_block")):
@@ -105,7 +84,7 @@ def test_saving_over_the_checkpoint_that_was_loaded(tmp_path):
     model = tiny_model("mixtral")
     model.save_pretrained(tmp_path, max_shard_size="500KB")
     loaded = load_model(tmp_path, dtype=torch.float32)
-    for _ in range(2):  # over shards, whose index stays behind, and then over the one file that is mapped
+    for _ in range(2):  # over shards, and then over the one file that is mapped
         loaded = assert_reads_back(loaded, tmp_path)
     assert distance(logits_of(loaded), logits_of(model)) < 1e-4
 
@@ -113,6 +92,17 @@ def test_saving_over_the_checkpoint_that_was_loaded(tmp_path):
 def test_a_model_that_transformers_dequantized(tmp_path):
     convert_experts(tiny_model("qwen3_moe"), "fp8_channel").save_pretrained(tmp_path / "fp8")
     assert_reads_back(convert_experts(AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")), tmp_path)
+
+
+def test_the_state_dict_that_is_given_is_saved(tmp_path):
+    model, other = (
+        convert_experts(tiny_model("qwen3_moe", initializer_range=r), "mxfp4") for r in (0.1, 0.2)
+    )
+    experts_of(other)[0].packed = experts_of(other)[1].packed
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    assert torch.equal(logits_of(load_model(tmp_path, dtype=torch.float32)), logits_of(other))
+    with pytest.raises(ValueError, match=r"state_dict: expected model\.layers\.0\.mlp\.experts\.packed\.w1"):
+        model.save_pretrained(tmp_path, state_dict={})
 
 
 def test_the_model_inside_saves_alike(tmp_path):

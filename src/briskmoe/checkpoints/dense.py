@@ -49,7 +49,7 @@ def lazy_state_dict(
             state[f"{module}.weight"] = LazyTensor(read)
             stored = {key: name for key, name in stored.items() if key not in _CONSUMED}
         for suffix, name in stored.items():
-            must_be_float = suffix == "weight" or name in of_experts
+            must_be_float = suffix in ("weight", "bias") or name in of_experts
             state[name] = LazyTensor(functools.partial(_plain, checkpoint, name, must_be_float))
     return state
 
@@ -67,7 +67,7 @@ def _weight(checkpoint: Checkpoint, place: Place, routed: bool, dtype: torch.dty
 
 def _plain(checkpoint: Checkpoint, name: str, must_be_float: bool) -> torch.Tensor:
     tensor = checkpoint.tensors[name]
-    if must_be_float and tensor.itemsize == 1:
+    if must_be_float and (tensor.itemsize == 1 or not tensor.is_floating_point()):
         raise ValueError(
             f"{checkpoint.source}: {name} is {tensor.dtype}, but its scale is missing or not understood"
         )

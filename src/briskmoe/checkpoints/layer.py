@@ -13,6 +13,7 @@ from briskmoe.checkpoints.layouts import INPUT_SCALES, Place, layout_of
 from briskmoe.checkpoints.matrix import Matrix, is_quantized, read_matrix
 from briskmoe.checkpoints.model_config import LayerConfig
 from briskmoe.checkpoints.naming import ExpertsModule
+from briskmoe.checkpoints.scales import scale_fault
 from briskmoe.checkpoints.schemes import Scheme
 from briskmoe.checkpoints.shards import cut, local_channels, local_experts
 from briskmoe.checkpoints.sources import Source, open_source
@@ -164,5 +165,8 @@ def _static_scale(tensors: Tensors, places: Sequence[Sequence[Place]]) -> torch.
         return None
     if lost := [module for module, name in names.items() if not name]:
         raise ValueError(f"{tensors.source}: tensor {lost[0]}.input_scale is missing")
-    largest = max(float(tensors[name].max()) for name in names.values())
+    for name in names.values():
+        if fault := scale_fault(tensors[name]):
+            raise ValueError(f"{tensors.source}: {name} {fault}")
+    largest = max(float(tensors[name].float().max()) for name in names.values())
     return torch.tensor([largest], dtype=torch.float32, device="cpu")

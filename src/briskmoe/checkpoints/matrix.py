@@ -6,7 +6,8 @@ import torch
 
 from briskmoe.checkpoints import int4
 from briskmoe.checkpoints.files import Tensors
-from briskmoe.checkpoints.layouts import NOT_OF_THE_WEIGHT, WEIGHT_SUFFIXES, Place, weight_name
+from briskmoe.checkpoints.layouts import INPUT_SCALES, NOT_OF_THE_WEIGHT, WEIGHT_SUFFIXES, Place, weight_name
+from briskmoe.checkpoints.scales import scale_fault
 from briskmoe.checkpoints.schemes import Scheme
 from briskmoe.checks.arguments import FLOATS, FP8
 from briskmoe.checks.sizes import cdiv
@@ -60,6 +61,7 @@ def read_matrix(tensors: Tensors, place: Place, scheme: Scheme) -> Matrix:
     try:
         parts = _read_parts(tensors, place)
         matrix = _interpret(parts, scheme, 1 if place.half is None else 2)
+        _check_scales(tensors, place, parts, matrix)
         _check_column_order(parts.get("column_groups"), matrix)
         return matrix if place.half is None else _half_of(matrix, place.half, place.interleaved)
     except _Fault as fault:
@@ -81,6 +83,8 @@ def _read_parts(tensors: Tensors, place: Place) -> dict[str, torch.Tensor]:
             continue
         if suffix not in _PARTS:
             raise _Fault(f"has a tensor {suffix}, which is not supported; expected {', '.join(_PARTS)}")
+        if _PARTS[suffix] in parts and _PARTS[suffix] != "codes":
+            raise _Fault(f"has {suffix} and another tensor for the same thing; expected one")
         tensor = tensors[name]
         if tensor.dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
             tensor = tensor.view(torch.uint8)
@@ -186,6 +190,29 @@ def _nibbles(part: str, values: torch.Tensor) -> torch.Tensor:
     if values.dtype != torch.int8 or values.min() < -INT4_ZERO or values.max() >= INT4_ZERO:
         raise _Fault(f"has a {part} that is not INT4; expected int8 values from -8 to 7")
     return (values + INT4_ZERO).view(torch.uint8)
+
+
+def _check_scales(tensors: Tensors, place: Place, parts: dict[str, torch.Tensor], matrix: Matrix) -> None:
+    is_integer = matrix.format.startswith("int")  # AutoRound flips a group's sign to use the code -8
+    scale_dtypes = FORMATS[matrix.format].scale_dtypes
+    weight_file = tensors.file_of[weight_name(tensors, place)]
+    for suffix, name in place.tensors.items():
+        part, fault = _PARTS.get(suffix), ""
+        if part == "scale":
+            fault = scale_fault(parts[part], may_be_e8m0="uint8" in scale_dtypes, may_be_negative=is_integer)
+        elif part in ("global_scale", "global_divisor"):
+            fault = scale_fault(parts[part])
+        elif suffix in INPUT_SCALES and tensors.file_of[name] == weight_file:  # no file is fetched for it
+            fault = scale_fault(tensors[name])
+        if fault:
+            raise _Fault(f"has a {suffix} that {fault}")
+    if matrix.global_scale is not None and not matrix.global_scale.isfinite().all():
+        raise _Fault("has a global scale that divides by zero")
+    whole = matrix.scale if matrix.format == "fp8_tensor" else matrix.global_scale
+    if whole is not None and not whole.all():  # right only for a matrix of zeros, such as a pruned expert's
+        magnitudes = matrix.codes.view(torch.uint8) & (0x77 if matrix.format == "nvfp4" else 0x7F)
+        if magnitudes.any():
+            raise _Fault("has a scale of zero for the whole matrix, though its weights are not zero")
 
 
 def _check_column_order(groups: torch.Tensor | None, matrix: Matrix) -> None:

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from briskmoe.checkpoints.staging import recover
+
 Source = str | os.PathLike[str]
 Settings = dict[str, Any]
 
@@ -108,6 +110,7 @@ def open_source(source: Source, revision: str | None = None) -> Files:
             raise ValueError(
                 f"revision: got {revision!r} with the folder {folder}; expected it with a Hub id"
             )
+        recover(folder)
         return Folder(folder)
     if isinstance(source, str) and _HUB_ID.fullmatch(source) and not folder.exists():
         return HubCommit(source, revision)

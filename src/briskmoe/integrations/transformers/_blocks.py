@@ -54,8 +54,8 @@ def fuse_block(block: Block) -> None:
 
 
 def _forward(block: Block, hidden_states: torch.Tensor) -> Any:
-    # output_router_logits works by a hook on the router, and Mixtral adds noise in training.
-    if _gate_of(block)._forward_hooks or (block.training and getattr(block, "jitter_noise", 0)):
+    # moe_block calls no module, so their hooks would not run. Mixtral adds noise in training.
+    if _has_hooks(block) or (block.training and getattr(block, "jitter_noise", 0)):
         return type(block).forward(block, hidden_states)
     _refresh_parts(block)
     router, shared = getattr(block, _PARTS)
@@ -63,6 +63,12 @@ def _forward(block: Block, hidden_states: torch.Tensor) -> Any:
     y, weights, _ = moe_block(x, router, block.experts.packed, shared, return_routing=True)
     y = y.to(hidden_states.dtype).view(hidden_states.shape)
     return (y, weights) if type(block).__name__ == "GptOssMLP" else y
+
+
+def _has_hooks(block: Block) -> bool:
+    return any(
+        part._forward_hooks or part._forward_pre_hooks for part in block.modules() if part is not block
+    )
 
 
 def _gate_of(block: Block) -> Any:
@@ -80,6 +86,11 @@ def _refresh_parts(block: Block) -> None:
 
 def _make_parts(block: Block) -> tuple[Router, Experts | None]:
     gate = _gate_of(block)
+    for part in (gate, getattr(block, "shared_expert_gate", gate)):
+        if next(part.children(), None) is not None:  # an adapter's wrapper shows the weight that it wraps
+            raise ValueError(
+                f"fuse_blocks: got a gate that is a {type(part).__name__}; expected the model's own"
+            )
     router = Router(gate.weight, gate.top_k, **_OPTIONS[type(block).__name__](block))
     shared = getattr(block, "shared_expert", getattr(block, "shared_experts", None))
     if shared is None:

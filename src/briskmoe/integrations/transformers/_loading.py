@@ -6,26 +6,19 @@ from typing import Any
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from briskmoe.checkpoints import naming
 from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.dense import lazy_state_dict
-from briskmoe.checkpoints.layer import read_shard
 from briskmoe.checkpoints.sources import Source, open_source
 from briskmoe.checks.arguments import FLOATS, check_choice
 from briskmoe.experts import Experts
 from briskmoe.formats.format import PRECISIONS
+from briskmoe.integrations.transformers._attaching import ExpertsRemover, Stored
 from briskmoe.integrations.transformers._backend import NAME, drop_weights
-from briskmoe.integrations.transformers._llama4 import adapt_blocks
 from briskmoe.integrations.transformers._matching import stored_experts
-from briskmoe.integrations.transformers._modules import (
-    ExpertsModule,
-    check_module,
-    experts_modules,
-    pack_module,
-)
+from briskmoe.integrations.transformers._modules import experts_modules, pack_module
 from briskmoe.integrations.transformers._saving import forget_quantization, make_savable
 
 # Programs rely on getting the text model of these wrappers, as AutoModelForCausalLM gives it too.
@@ -34,27 +27,20 @@ _TEXT_MODEL_BY_DEFAULT = ("qwen3_5", "qwen4")
 
 @register_quantization_config(NAME)
 class _PackedConfig(QuantizationConfigMixin):
-    def __init__(self, modules: list[str] | None = None, **unused: Any) -> None:
-        self.quant_method, self.modules = NAME, modules or []
+    def __init__(self, checkpoint: Checkpoint | None = None, stored: Stored | None = None, **unused: Any):
+        self.quant_method, self.checkpoint, self.stored = NAME, checkpoint, stored
+
+    def __deepcopy__(self, memo: object) -> "_PackedConfig":
+        return self  # transformers copies the config, and the checkpoint holds open files
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": NAME}
 
 
 @register_quantizer(NAME)
-class _ExpertsRemover(HfQuantizer):
-    """A quantizer is transformers' only hook between building a model and loading its weights."""
-
-    is_trainable = False
-
-    def is_serializable(self) -> bool:
-        return False
-
+class _Remover(ExpertsRemover):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **unused: Any) -> None:
-        adapt_blocks(model)
-        removed = self.quantization_config.modules
-        for module in map(model.get_submodule, removed):
-            drop_weights(module)
-            module._is_hf_initialized = True
-        for key in [key for key in model.all_tied_weights_keys if key.rpartition(".")[0] in removed]:
-            del model.all_tied_weights_keys[key]
+        self.remove_experts(model, self.quantization_config.checkpoint, self.quantization_config.stored)
 
 
 def load_model(
@@ -79,9 +65,6 @@ def load_model(
     model_class, config = _class_and_config(checkpoint, model_class)
     with torch.device("meta"):
         skeleton = model_class(copy.deepcopy(config))
-    adapt_blocks(skeleton)
-    for module in experts_modules(skeleton).values():
-        check_module(module)
     stored = stored_experts(skeleton, checkpoint)
 
     model = _load_the_rest(checkpoint, model_class, config, stored, dtype).to(device)
@@ -92,8 +75,7 @@ def load_model(
             drop_weights(module)
             continue
         if stored[name].name not in read:
-            unloaded = skeleton.get_submodule(name)
-            read[stored[name].name] = _read_experts(checkpoint, stored[name], unloaded, precision, device)
+            read[stored[name].name] = model.hf_quantizer.read_experts(name, precision, device)
         module.packed = read[stored[name].name]
     make_savable(model)
     return model
@@ -137,7 +119,7 @@ def _load_the_rest(
     checkpoint: Checkpoint,
     model_class: type[PreTrainedModel],
     config: PreTrainedConfig,
-    stored: dict[str, naming.ExpertsModule],
+    stored: Stored,
     dtype: torch.dtype,
 ) -> PreTrainedModel:
     """The model, with no weights in the experts modules that `stored` names."""
@@ -147,10 +129,12 @@ def _load_the_rest(
         config=config,
         state_dict=lazy_state_dict(checkpoint, checkpoint.tensors.file_of.keys() - ours, dtype),
         dtype=dtype,
-        quantization_config=_PackedConfig(list(stored)),
+        quantization_config=_PackedConfig(checkpoint, stored),
         experts_implementation=NAME,
+        ignore_mismatched_sizes=True,  # they are refused below, by name
         output_loading_info=True,
     )
+    model.hf_quantizer.check_shapes(model, report["mismatched_keys"])
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random values
         raise ValueError(f"{checkpoint.source}: {len(missing)} tensors are missing: {', '.join(missing[:5])}")
     if generation := checkpoint.files.read_json("generation_config.json"):
@@ -158,24 +142,3 @@ def _load_the_rest(
     model.name_or_path = model.config.name_or_path = checkpoint.source
     forget_quantization(model.config)
     return model
-
-
-def _read_experts(
-    checkpoint: Checkpoint,
-    stored: naming.ExpertsModule,
-    module: ExpertsModule,
-    precision: str | None,
-    device: torch.device | str,
-) -> Experts:
-    """`module` still has its parameters, on the meta device. It decides the sizes and the activation."""
-    count, hidden, intermediate = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-    config = checkpoint.config.layer(stored.layer).resized(count, hidden, is_aside=stored.is_aside)
-    arguments = read_shard(checkpoint, stored, config, check_module(module))
-    arguments.update(precision=precision or arguments["precision"], device=device)
-    experts = Experts._build(arguments)
-    got = experts.num_experts, experts.hidden_size, experts.intermediate_size, experts.gated
-    if got != (wanted := (count, hidden, intermediate, module.has_gate)):
-        raise ValueError(
-            f"{checkpoint.source}: {stored.name} has (E, H, I, gated) = {got}; expected the config's {wanted}"
-        )
-    return experts

@@ -6,11 +6,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from briskmoe.checkpoints import naming
 from briskmoe.checkpoints.checkpoint import Checkpoint
+from briskmoe.integrations.transformers._llama4 import adapt_blocks
 from briskmoe.integrations.transformers._modules import experts_modules
 
 
 def stored_experts(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, naming.ExpertsModule]:
     """By the module's name. Those that transformers splits or otherwise rearranges are left out."""
+    adapt_blocks(model)
     modules, state = experts_modules(model), model.state_dict()
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]

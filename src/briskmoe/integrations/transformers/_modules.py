@@ -144,3 +144,15 @@ def _candidates(module: ExpertsModule) -> Iterator[Activation]:
     caps = numbers("mlp_gate_softcap", "mlp_up_softcap", of=getattr(module, "config", None))
     if len(caps) == 2:
         yield Activation("situv2", beta=caps[0], linear_beta=caps[1])
+
+
+def own_layout(module: ExpertsModule, plain: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """`plain` holds float w1 and w2 and their biases. They get the module's names and orientation."""
+    tensors = {}
+    for key, tensor in plain.items():
+        if key.startswith("w1") and not module.is_concatenated:
+            tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+        name = "down_proj" if key.startswith("w2") else "gate_up_proj" if module.has_gate else "up_proj"
+        is_transposed = module.is_transposed and tensor.dim() == 3
+        tensors[name + key[2:]] = (tensor.mT if is_transposed else tensor).contiguous()
+    return tensors

@@ -1,9 +1,10 @@
 """What `save_pretrained` writes for packed experts: compressed-tensors, or plain weights if not quantized."""
 
+import contextlib
 import json
 import re
-import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from briskmoe.checkpoints import writing
 from briskmoe.checkpoints.matrix import QUANTIZER_SUFFIXES
 from briskmoe.checkpoints.sources import Settings
 from briskmoe.integrations.transformers._backend import NAME
-from briskmoe.integrations.transformers._modules import ExpertsModule, check_module
+from briskmoe.integrations.transformers._modules import ExpertsModule, check_module, own_layout
 
+ALL_EXPERTS = r"re:.*experts\.\d+\.\w+$"
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
@@ -27,6 +29,7 @@ class Saver(HfQuantizer):
 
     is_trainable = False
     is_compileable = True
+    _given_state: dict[str, torch.Tensor] | None = None
 
     def __init__(self, modules: dict[str, ExpertsModule], other_quantized: str | None) -> None:
         super().__init__(QuantizationConfigMixin(NAME))
@@ -45,15 +48,25 @@ class Saver(HfQuantizer):
             ) from None
         return True
 
+    @contextlib.contextmanager
+    def saving(self, state_dict: dict[str, torch.Tensor] | None) -> Iterator[None]:
+        """transformers drops its caller's `state_dict` when a model has a quantizer."""
+        self._given_state = state_dict
+        try:
+            yield
+        finally:
+            del self._given_state
+
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, torch.Tensor], Settings]:
         packed = {name: module for name, module in self._modules.items() if hasattr(module, "packed")}
-        state = _state_without_packed(model, list(packed.values()))
+        given = self._given_state
+        state = _state_without_packed(model, list(packed.values())) if given is None else dict(given)
         _skip_checked_transposes(model)
         *up_names, down_name = _projection_names(model, next(iter(self._modules)))
         for name, module in packed.items():
-            plain = module.packed._plain(_CPU)
+            plain = module.packed._plain(_CPU) if given is None else _take_plain(state, name, module)
             if module.packed.format == "unquantized":
-                tensors = _own_layout(module, plain)
+                tensors = own_layout(module, plain)
             else:
                 names = up_names if module.has_gate else up_names[1:]
                 tensors = writing.expert_tensors(module.packed.format, plain, names, down_name)
@@ -62,7 +75,6 @@ class Saver(HfQuantizer):
         if groups := self._config_groups():
             linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
             model.config.quantization_config = writing.quantization_config(groups, ignore=linears)
-            _warn_of_from_pretrained(model, {module.packed.format for module in packed.values()})
         return state, {}
 
     def _config_groups(self) -> list[Settings]:
@@ -76,7 +88,9 @@ class Saver(HfQuantizer):
             if len(names) < len(self._modules):
                 numbers = re.findall(r"(?:layers|blocks)\.(\d+)\.", " ".join(names))
                 layers = rf"(layers|blocks)\.({'|'.join(numbers)})\..*"
-            groups.append({"targets": [rf"re:.*{layers}experts\.\d+\.\w+$"], **json.loads(settings)})
+            groups.append(
+                {"targets": [ALL_EXPERTS.replace("experts", f"{layers}experts")], **json.loads(settings)}
+            )
         return groups
 
 
@@ -93,8 +107,11 @@ def make_savable(model: PreTrainedModel) -> None:
 
 
 def forget_quantization(config: Any) -> None:
-    for each in (config, config.get_text_config(decoder=True)):
-        vars(each).pop("quantization_config", None)
+    for key in ("quantization_config", "transformers_weights"):
+        vars(config).pop(key, None)
+    for name in config.sub_configs:
+        if hasattr(part := getattr(config, name, None), "sub_configs"):
+            forget_quantization(part)
 
 
 def _first_quantized(model: PreTrainedModel, experts: dict[str, ExpertsModule]) -> str | None:
@@ -136,25 +153,20 @@ def _state_without_packed(model: PreTrainedModel, modules: list[ExpertsModule]) 
             module.packed = packed
 
 
+def _take_plain(state: dict[str, torch.Tensor], name: str, module: ExpertsModule) -> dict[str, torch.Tensor]:
+    plain = {}
+    for key, like in module.packed._plain(_META).items():
+        tensor = state.pop(f"{name}.packed.{key}", None)
+        if tensor is None or (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+            raise ValueError(f"state_dict: expected {name}.packed.{key} of {like.dtype} {list(like.shape)}")
+        plain[key] = tensor.cpu()
+    return plain
+
+
 def _reads(model: PreTrainedModel, names: str) -> bool:
     """Whether transformers has a conversion for tensors with such names."""
     sources = (source for each in get_model_conversion_mapping(model) for source in each.source_patterns)
     return any(re.search(names, source) for source in sources)
-
-
-def _warn_of_from_pretrained(model: PreTrainedModel, formats: set[str]) -> None:
-    """In these two cases it silently gives wrong experts, whoever wrote the compressed-tensors files."""
-    if model.config.model_type.startswith("llama4"):  # it gives this model a Linear for each projection
-        return
-    if not _reads(model, r"experts\\?\.\*"):
-        fault = f"reads no quantized experts into a {type(model).__name__}"
-    elif "nvfp4" in formats:
-        fault = "drops the global scales of NVFP4 experts"
-    else:
-        return
-    warnings.warn(
-        f"open this checkpoint with load_model: transformers' from_pretrained {fault}", stacklevel=4
-    )
 
 
 def _projection_names(model: PreTrainedModel, module: str) -> tuple[str, ...]:
@@ -178,14 +190,3 @@ def _skip_checked_transposes(model: PreTrainedModel) -> None:
 
 def _is_checked_transpose(conversion: object) -> bool:
     return any(getattr(step, "check_dims", False) for step in getattr(conversion, "operations", ()))
-
-
-def _own_layout(module: ExpertsModule, plain: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for key, tensor in plain.items():
-        if key.startswith("w1") and not module.is_concatenated:
-            tensor = tensor.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-        name = "down_proj" if key.startswith("w2") else "gate_up_proj" if module.has_gate else "up_proj"
-        is_transposed = module.is_transposed and tensor.dim() == 3
-        tensors[name + key[2:]] = (tensor.mT if is_transposed else tensor).contiguous()
-    return tensors
