@@ -8,6 +8,7 @@ import torch
 from briskmoe.calls import ops
 from briskmoe.calls.batch_checks import check_expert_map, check_order, check_output, check_plan_options
 from briskmoe.calls.block import RouterTensors, run_block
+from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.calls.model_checks import check_rule
 from briskmoe.checks.arguments import (
     FLOATS,
@@ -109,8 +110,9 @@ def moe_block(
     precisions = [
         check_plan_options(precision, each.precision, None) for each in (experts, shared or experts)
     ]
-    if ops.tracing(x):
-        tensors = ops.detached(x, expert_map), ops.detached(*router._tensors())
+    router_tensors = router._tensors()
+    if ops.tracing(x) or any_requires_grad(x, out, *router_tensors):
+        tensors = ops.detached(x, expert_map), ops.detached(*router_tensors)
         layers = (
             experts._operands,
             shared._operands if shared else [],
@@ -120,6 +122,7 @@ def moe_block(
         y, weights, ids = ops.moe_block(
             *tensors[0], tensors[1], *layers, *precisions, not deterministic, batch_invariant, router._rule
         )
+        y, weights = refuse_backward(y, x, *router_tensors), refuse_backward(weights, x, *router_tensors)
         y = y if out is None else out.copy_(y)
     else:
         call = CallSpec(
@@ -128,7 +131,7 @@ def moe_block(
         calls = call, call._replace(precision=precisions[1], atomic=False)
         held = experts._layer, shared._layer if shared else None
         y, weights, ids = run_block(
-            x, router._tensors(), ops.rule_from(router._rule), held, calls, expert_map, out
+            x, router_tensors, ops.rule_from(router._rule), held, calls, expert_map, out
         )
     return (y, weights, ids) if return_routing else y
 

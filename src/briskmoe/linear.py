@@ -8,6 +8,7 @@ import torch
 
 from briskmoe.calls import dispatch, ops
 from briskmoe.calls.batch_checks import check_input, check_input_scale, check_output, check_plan_options
+from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.calls.model_checks import DeviceLike, check_bias, check_device, check_precision
 from briskmoe.calls.unpacking import dequantize_packed, plain_tensors
 from briskmoe.checks.arguments import (
@@ -148,11 +149,10 @@ def linear(
         raise shape_error("x", x, f"[..., {weight.in_features}]")
     check_input_scale(x, x_scale)
     out_dtype = check_output(x, out, weight.out_features)
-    if not ops.tracing(x):
+    if not (ops.tracing(x) or any_requires_grad(x, x_scale, out)):
         options = CallSpec(out_dtype=out_dtype, precision=precision, path=path)
         return dispatch.dense(weight._layer, x, x_scale, out, options)
     tensors = ops.detached(x, x_scale)
-    result: torch.Tensor = ops.linear(
-        *tensors, weight._operands, weight._description, out_dtype, precision, path
-    )
+    result = ops.linear(*tensors, weight._operands, weight._description, out_dtype, precision, path)
+    result = refuse_backward(result, x, x_scale)
     return result if out is None else out.copy_(result)

@@ -12,6 +12,7 @@ from briskmoe.calls.batch_checks import (
     check_routing,
     expected_bucket,
 )
+from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.checks.arguments import INDICES, check_shape, check_tensor, shape_error
 from briskmoe.experts import Experts, check_experts
 from briskmoe.kernels.operands import Batch, batch_of
@@ -47,7 +48,7 @@ def fused_moe(
         deterministic: False allows sums in no fixed order, where those are faster.
         batch_invariant: a row's bits do not depend on the other rows or on their number.
 
-    The result carries no gradient.
+    There is no backward pass: `backward()` raises when it reaches this call.
     """
     check_experts("experts", experts)
     precision = check_plan_options(precision, experts.precision, path)
@@ -60,10 +61,11 @@ def fused_moe(
     batch = batch_of((x, weights, ids, out, x_scale, expert_map, row_count, None))
     check_routing(batch, device)
     options = check_output(x, out, hidden), precision, path, not deterministic, batch_invariant
-    if not ops.tracing(x):
+    if not (ops.tracing(x) or any_requires_grad(x, weights, x_scale, out)):
         return dispatch.moe(experts._layer, batch, call_options(*options))
     tensors = ops.detached(x, weights, ids, x_scale, expert_map, row_count)
-    result: torch.Tensor = ops.fused_moe(*tensors, experts._operands, experts._description, *options)
+    result = ops.fused_moe(*tensors, experts._operands, experts._description, *options)
+    result = refuse_backward(result, x, weights, x_scale)
     return result if out is None else out.copy_(result)
 
 
@@ -96,11 +98,10 @@ def batched_moe(
     check_input_scale(x, x_scale)
     check_shape("counts", check_tensor("counts", counts, INDICES, experts.device), (experts.num_experts,))
     out_dtype, bucket = check_output(x, out, experts.hidden_size), expected_bucket(expected_rows)
-    if not ops.tracing(x):
+    if not (ops.tracing(x) or any_requires_grad(x, x_scale, out)):
         options = CallSpec(bucket, out_dtype=out_dtype, precision=precision, path=BATCHED)
         return dispatch.batched(experts._layer, Batch(x, None, None, out, x_scale, counts=counts), options)
     tensors = ops.detached(x, counts, x_scale)
-    result: torch.Tensor = ops.batched_moe(
-        *tensors, experts._operands, experts._description, out_dtype, precision, bucket
-    )
+    result = ops.batched_moe(*tensors, experts._operands, experts._description, out_dtype, precision, bucket)
+    result = refuse_backward(result, x, x_scale)
     return result if out is None else out.copy_(result)

@@ -3,6 +3,7 @@
 import torch
 
 from briskmoe.calls import dispatch, ops
+from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.calls.model_checks import check_rule
 from briskmoe.checks.arguments import FLOATS, MAX_EXPERTS, check_shape, check_tensor, shape_error
 from briskmoe.specs import RoutingRule
@@ -44,7 +45,7 @@ def route(
         check_shape("bias", check_tensor("bias", bias, FLOATS, logits.device), (experts,))
     options = top_k, scoring, groups, top_groups, renormalize, scale, shared_experts, shared_weight
     rule = check_rule(experts, bias is not None, *options)
-    if not ops.tracing(logits):
+    if not (ops.tracing(logits) or any_requires_grad(logits, bias)):
         return dispatch.route(logits, bias, RoutingRule(*rule))
     weights, ids = ops.route(*ops.detached(logits, bias), *rule)
-    return weights, ids
+    return refuse_backward(weights, logits, bias), ids

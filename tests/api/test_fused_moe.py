@@ -126,7 +126,6 @@ def test_gradients_and_autocast_change_nothing(model, inputs):
     with torch.autocast("cpu"):
         out = run(experts_of(model), inputs, x=inputs.x.clone().requires_grad_())
     assert_same_bits(out, want)
-    assert not out.requires_grad
 
 
 def test_meta_tensors_give_a_shape(model, inputs):

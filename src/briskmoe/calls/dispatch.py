@@ -221,7 +221,10 @@ def result_for(
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    if out is None or out is result:
+    if out is None:
         return result
-    out.detach().copy_(result)
+    if out is result:  # autograd may have saved its old values for another op, and cannot see a kernel write
+        torch.autograd.graph.increment_version(out)
+    else:
+        out.detach().copy_(result)
     return out

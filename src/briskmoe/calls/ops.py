@@ -26,7 +26,7 @@ def tracing(tensor: torch.Tensor) -> bool:
 
 def detached(*tensors: torch.Tensor | None) -> list[Any]:
     """The ops have no backward, and a compiler would ask for one if an input required a gradient."""
-    return [None if tensor is None else tensor.detach() for tensor in tensors]
+    return [tensor.detach() if tensor is not None and tensor.requires_grad else tensor for tensor in tensors]
 
 
 def describe(spec: LayerSpec) -> str:

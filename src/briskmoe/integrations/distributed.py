@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checkpoints.shards import share_of
 from briskmoe.checks.arguments import (
     FLOATS,
@@ -43,12 +44,17 @@ class ExpertParallel(torch.nn.Module):
         self.experts = experts
         self.group = group
 
-    @torch.no_grad()
     def forward(
         self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, precision: str | None = None
     ) -> torch.Tensor:
         """Like `fused_moe`, with global ids. Every rank must call it, also one that has no tokens."""
         self._check_batch(x, weights, ids)
+        return refuse_backward(self._run(x, weights, ids, precision), x, weights)
+
+    @torch.no_grad()
+    def _run(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, precision: str | None
+    ) -> torch.Tensor:
         first, last = ids.new_tensor([[share[0], share[-1]] for share in self.shares]).T[..., None, None]
         is_theirs = (ids >= first) & (ids <= last)  # [ranks, T, k]
         visits = is_theirs.any(2)

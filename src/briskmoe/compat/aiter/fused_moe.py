@@ -5,6 +5,7 @@ import math
 import torch
 
 from briskmoe.calls import ops
+from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checks.arguments import FP8, HALVES, MAX_WIDTH, check_choice, check_integer, check_tensor
 from briskmoe.compat.aiter import _layer
 from briskmoe.compat.aiter._arguments import refuse
@@ -88,10 +89,9 @@ def fused_moe(
     shared = shared_w1, shared_w2, shared_w1_scale, shared_w2_scale
     given = _layer.Tensors(hidden_states, w1, w2, *routing, *scales, num_local_tokens, bias1, bias2, *shared)
     if not ops.tracing(hidden_states):
-        return _layer.run(given, settings, dtype, shared_expert_id)
-    with torch.no_grad():
-        result: torch.Tensor = _layer.run_as_op(list(given), dtype, shared_expert_id, *settings)
-    return result
+        return refuse_backward(_layer.run(given, settings, dtype, shared_expert_id), *given)
+    result = _layer.run_as_op(ops.detached(*given), dtype, shared_expert_id, *settings)
+    return refuse_backward(result, *given)
 
 
 def to_experts(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
+from briskmoe.calls.gradients import refuse_backward
 from briskmoe.integrations.transformers._modules import ExpertsModule, pack_module
 from briskmoe.moe import fused_moe
 
@@ -21,7 +22,8 @@ def experts_forward(
     else:
         _refresh_copy(module)
         experts = getattr(module, _COPY)
-    return fused_moe(for_kernels(hidden_states), experts, top_k_weights, top_k_index).to(hidden_states.dtype)
+    y = fused_moe(for_kernels(hidden_states), experts, top_k_weights, top_k_index)
+    return refuse_backward(y, *module._parameters.values()).to(hidden_states.dtype)
 
 
 def for_kernels(x: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from briskmoe.block import Router, moe_block
+from briskmoe.calls.gradients import refuse_backward
 from briskmoe.experts import Experts
 from briskmoe.integrations.transformers._backend import for_kernels, versions_of
 from briskmoe.integrations.transformers._modules import check_module
@@ -61,6 +62,8 @@ def _forward(block: Block, hidden_states: torch.Tensor) -> Any:
     router, shared = getattr(block, _PARTS)
     x = for_kernels(hidden_states.flatten(0, -2))
     y, weights, _ = moe_block(x, router, block.experts.packed, shared, return_routing=True)
+    if torch.is_grad_enabled():  # the router and the shared expert were made from these
+        y = refuse_backward(y, *block.parameters())
     y = y.to(hidden_states.dtype).view(hidden_states.shape)
     return (y, weights) if type(block).__name__ == "GptOssMLP" else y
 

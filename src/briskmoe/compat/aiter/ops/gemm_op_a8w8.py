@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from briskmoe.calls import dispatch, ops
+from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checks.arguments import (
     FLOATS,
     FP8,
@@ -111,11 +112,10 @@ def _gemm(
     check_tensor("w_scale", w_scale, FLOATS, x.device)
     if dtype not in HALVES:
         check_choice("dtype", dtype, HALVES)
+    tensors = x, weight, x_scale, w_scale, bias
     if not ops.tracing(x):
-        return _run(x, weight, x_scale, w_scale, bias, dtype, blocks, shuffled)
-    with torch.no_grad():
-        result: torch.Tensor = _run_as_op(x, weight, x_scale, w_scale, bias, dtype, blocks, shuffled)
-    return result
+        return refuse_backward(_run(*tensors, dtype, blocks, shuffled), *tensors)
+    return refuse_backward(_run_as_op(*ops.detached(*tensors), dtype, blocks, shuffled), *tensors)
 
 
 def _run(

@@ -84,7 +84,7 @@ def topk_gating(
     routed = columns - num_shared_experts
     if correction_bias is not None:
         check_shape("correction_bias", check_tensor("correction_bias", correction_bias, FLOATS), (routed,))
-    shared = gating_output[:, routed:].detach().float().sigmoid() if num_shared_experts else None
+    shared = gating_output[:, routed:].float().sigmoid() if num_shared_experts else None
     rule = dict(scoring=score_func, renormalize=bool(need_renorm), scale=routed_scaling_factor)
     logits = gating_output[:, :routed]
     _route_into(topk_weights, "topk_indices", topk_indices, logits, shared, bias=correction_bias, **rule)
