@@ -1,13 +1,12 @@
 """What `Experts` and `LinearWeight` share: packed tensors that behave like a module's state."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
 
-from briskmoe.calls import ops
+from briskmoe.calls import dispatch, ops
 from briskmoe.calls.model_checks import check_device
 from briskmoe.checks.arguments import FLOATS, FP8, check_have_values
 from briskmoe.kernels.operands import Layer
@@ -111,13 +110,13 @@ class PackedModule(torch.nn.Module, ABC):
             self._hold(loaded._description, loaded._operands)
             return
         loaded = self._rebuilt(plain, self.device)
-        pairs = zip(self._layer.spec.stacks, loaded._layer.spec.stacks, strict=True)
-        if any(old.folds_to_fp8 and not new.folds_to_fp8 for old, new in pairs):
-            warnings.warn(
-                "the loaded scales span too wide a range for the kernels that served the old ones; "
-                "capture CUDA graphs that use these weights again",
-                stacklevel=1,
-            )
+        for old, new, stack in zip(self._layer.spec.stacks, loaded._layer.spec.stacks, self._layer.stacks):
+            is_captured = stack.codes.untyped_storage() in dispatch.captured_in_fp8
+            if is_captured and old.folds_to_fp8 and not new.folds_to_fp8:
+                raise ValueError(
+                    "scales: got a wider range than the FP8 kernels in a captured CUDA graph can read; "
+                    "make a new layer from these weights and capture again, or capture with precision='a16'"
+                )
         with torch.inference_mode():  # the only mode that may write to tensors made in any mode
             for mine, theirs in zip(self._operands, loaded._operands, strict=True):
                 if mine is not None and theirs is not None:

@@ -9,8 +9,10 @@ import safetensors.torch
 import torch
 
 from briskmoe import Activation, Experts, LinearWeight
+from briskmoe.calls import dispatch
 from briskmoe.kernels import packing
 from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
+from briskmoe.specs import ARCHITECTURES
 from support.layers import STORAGES, random_inputs, random_model
 from support.public import arguments_of, assert_same_bits, experts_of, run
 
@@ -66,18 +68,34 @@ def test_a_saved_state_survives_a_load():
     assert_same_layer(experts, experts_of(model), model)
 
 
+@pytest.mark.parametrize("captured_at", [None, "a16", "a8"])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_loading_scales_that_need_other_kernels_warns(device, monkeypatch):
-    if device == "cpu":
+def test_scales_that_need_other_kernels_load_unless_a_graph_holds_the_old(device, captured_at, monkeypatch):
+    if device == "cpu":  # Hopper's plans, which launch nothing
         monkeypatch.setattr(packing, "layout_for", lambda stack, arch: FRAGMENTS)
+        monkeypatch.setattr(dispatch, "target_for", lambda device: ARCHITECTURES["sm_90"])
+        monkeypatch.setattr(dispatch, "schedule_of", lambda *problem: lambda layer, batch: None)
+        monkeypatch.setattr(dispatch, "capturing", lambda tensor: True)
     elif torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
         pytest.skip("only Hopper's layout depends on the range of the scales")
-    experts, wide = experts_of(full_model("mxfp4"), device=device), experts_of(full_model("mxfp4_span40"))
-    before = addresses(experts)
-    with pytest.warns(UserWarning, match="capture CUDA graphs"):
+    model = full_model("mxfp4")
+    experts, wide = experts_of(model, device=device), experts_of(full_model("mxfp4_span40"))
+    inputs, before = random_inputs(model, 512, 2).to(device), addresses(experts)
+    if captured_at:
+        run(experts, inputs, precision=captured_at)
+        if device == "cuda":
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                run(experts, inputs, precision=captured_at)
+    if captured_at == "a8":
+        with pytest.raises(RuntimeError, match="captured CUDA graph"):
+            experts.load_state_dict(wide.state_dict())
+        assert_same_state(experts.state_dict(), experts_of(model).state_dict())
+        experts.load_state_dict(experts_of(full_model("mxfp4", seed=5)).state_dict())
+    else:
         experts.load_state_dict(wide.state_dict())
-    assert addresses(experts) == before and not experts._layer.spec.up.folds_to_fp8
-    assert_same_state(experts.state_dict(), wide.state_dict())
+        assert not experts._layer.spec.up.folds_to_fp8
+        assert_same_state(experts.state_dict(), wide.state_dict())
+    assert addresses(experts) == before
 
 
 def test_loading_takes_the_forms_that_from_quantized_takes():

@@ -112,8 +112,7 @@ def test_input_that_is_already_fp8(backend, name, path):
 
 @pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS])
 def test_static_activation_scales(backend):
-    largest = torch.finfo(backend.target.fp8 or torch.float8_e4m3fn).max
-    scales = dict(input_scale=torch.tensor([2.9 / largest]), intermediate_scale=torch.tensor([0.7 / largest]))
+    scales = dict(input_scale=torch.tensor([2.9 / 448]), intermediate_scale=torch.tensor([0.7 / 448]))
     model, inputs = small("fp8_tensor", GROUPED, **scales)  # small enough that the larger values saturate
     rig = Rig(backend, model)
     plan = rig.plan(inputs, GROUPED)

@@ -41,11 +41,11 @@ def test_every_wave_has_work_of_its_own(arch):
             assert parts * tile.block_n * tile.block_m >= 16 * 16 * tile.warps
 
 
-# All of tests/cdna, and one of the hazards. docs/amd.md has the command that runs every one.
+# All of tests/cdna, one of the hazards, and static scales. docs/amd.md has the command that runs every one.
 _OF_EACH_KERNEL = "test_plan or test_decode or test_prefill"
 SAMPLES = {
     "each_kernel": _OF_EACH_KERNEL,
-    "others": f"not ({_OF_EACH_KERNEL} or test_hazards.py) or (name_no_expert and not direct)",
+    "others": f"not ({_OF_EACH_KERNEL} or test_hazards.py or int4) or (name_no_expert and not direct)",
 }
 
 
@@ -53,7 +53,7 @@ SAMPLES = {
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_in_the_simulator(arch, sample, child_env):
     tests = Path(__file__).parent.parent
-    files = tests / "cdna", tests / "kernels/test_hazards.py"
+    files = tests / "cdna", tests / "kernels/test_hazards.py", tests / "kernels/test_static_scales.py"
     env = {name: value for name, value in child_env.items() if not name.startswith("PYTEST_")}
     env |= dict(BRISKMOE_SIMULATE=arch, CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
     command = [sys.executable, "-m", "pytest", "-q", *files, "-k", SAMPLES[sample]]

@@ -149,9 +149,15 @@ def _slack(model, z, h, term_norms, rounding):
     return from_sums + rounding.value_slack * h.abs()
 
 
+def _static_scale(scale, model, fp8):
+    """One for e4m3fn keeps its meaning in e4m3fnuz, whose values are half as large."""
+    is_halved = fp8 == torch.float8_e4m3fnuz and model.up.codes.dtype != fp8
+    return 2 * scale if scale is not None and is_halved else scale
+
+
 def moe(model, inputs, rounding=UNROUNDED):
     inputs = inputs.to(model.up.codes.device)
-    x = _entering(inputs.x, inputs.x_scale, rounding, model.input_scale)
+    x = _entering(inputs.x, inputs.x_scale, rounding, _static_scale(model.input_scale, model, rounding.fp8))
     ids = _local_ids(inputs, model.experts)
     total, doubt = torch.zeros_like(x), torch.zeros_like(x[:, 0])
     for expert in ids[ids >= 0].unique().tolist():
@@ -167,7 +173,7 @@ def moe(model, inputs, rounding=UNROUNDED):
         options = dict(
             group=rounding.intermediate_group,
             is_mx=rounding.intermediate_is_mx,
-            static_scale=model.intermediate_scale,
+            static_scale=_static_scale(model.intermediate_scale, model, rounding.fp8),
         )
         low, h, high = (
             rounded(h, rounding.down, rounding.fp8, shift=sign * slack, **options) for sign in (-1, 0, 1)

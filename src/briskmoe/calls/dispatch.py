@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -40,6 +41,8 @@ _ALREADY_CURRENT = contextlib.nullcontext()
 # Short batches take longer to launch than to run, so each kind of call is worked out only once.
 _replays: dict[object, Callable[[tuple[Any, ...]], None] | None] = {}
 tables.on_change.append(_replays.clear)
+# The packed weights that a captured graph multiplies in 8 bits, which not all values allow.
+captured_in_fp8: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def target_for(device: torch.device) -> Target | None:
@@ -142,6 +145,9 @@ def _run(layer: Layer, batch: Batch, options: CallSpec) -> None:
             scratch, dtype=torch.uint8
         )  # freed at once, for the schedule's buffers to be cut from
         schedule(layer, batch)
+        for stack, stage in zip(layer.stacks, plan.stages):
+            if stage.precision == "a8" and capturing(stack.codes):
+                captured_in_fp8.add(stack.codes.untyped_storage())
         if plan.path in (DIRECT, SMALL_BATCH) and key not in _replays and not interpreting():
             from briskmoe.kernels.runtime.replay import replay_of
 
@@ -191,6 +197,10 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if device.index is None or device.index == torch.cuda.current_device():
         return _ALREADY_CURRENT
     return torch.cuda.device(device)
+
+
+def capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def aligned(x: torch.Tensor) -> torch.Tensor:

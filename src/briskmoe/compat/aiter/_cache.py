@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from briskmoe.calls.dispatch import capturing
 from briskmoe.compat.aiter._layouts import as_bytes
 from briskmoe.experts import Experts
 from briskmoe.linear import LinearWeight
@@ -49,10 +50,10 @@ def packed_copy(
     versions = [(0 if t.is_inference() else t._version, t.data_ptr()) for t in sources]
     unwatched = [t for t in sources if _needs_checksum(t)]
     # A capture can neither wait for a checksum nor pack.
-    checksums = None if unwatched and _capturing(sources[0]) else [_checksum(t) for t in unwatched]
+    checksums = None if unwatched and capturing(sources[0]) else [_checksum(t) for t in unwatched]
     entry = _entries.get(key)
     if entry is None or not _is_current(entry, versions, checksums):
-        if checksums is None or _capturing(sources[0]):
+        if checksums is None or capturing(sources[0]):
             raise RuntimeError(
                 "these weights are new or have changed, and cannot be repacked while a CUDA graph is being "
                 "captured; make the same call once before the capture"
@@ -98,10 +99,6 @@ def _is_current(entry: _Entry, versions: list[tuple[int, int]], checksums: list[
     if checksums is None:
         return True
     return len(checksums) == len(entry.checksums) and all(map(torch.equal, checksums, entry.checksums))
-
-
-def _capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _needs_checksum(tensor: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ from briskmoe.kernels.cdna.geometry import Geometry, geometries_of
 from briskmoe.kernels.cdna.streamed import streamed_gemm
 from briskmoe.kernels.cdna.tiled import tiled_gemm
 from briskmoe.kernels.common.combine import combine
-from briskmoe.kernels.common.quantize import empty_activations, prepare
+from briskmoe.kernels.common.quantize import empty_activations, prepare, static_scales
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.operands import WEIGHTS, Activations, Layer, Routing
 from briskmoe.kernels.runtime.launch import Kernel, launch
@@ -60,11 +60,11 @@ def tiled(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Run:
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         sums = torch.zeros_like(out, dtype=torch.float32) if plan.atomic else None
+        input_scale, fixed_scale = static_scales(layer, plan, target)
         order = sort_slots(routing, spec.up.experts, call.top_k, up.tile.block_m, target)
         if up.precision != "a16" or x.scales is not None:
-            x = prepare(x, up.precision, target, layer.input_scale)
+            x = prepare(x, up.precision, target, input_scale)
         hidden, groups = _empty_intermediate(out, routing.slots, down, target), len(order.tiles)
-        fixed_scale = layer.intermediate_scale if up.output_scales == "static" else None
         launch(up_kernel, (groups * up.blocks_n, 1), x, layer.up, routing, order, hidden, fixed_scale)
         del x  # its memory can hold the results
         hidden = hidden if fixed_scale is None else hidden._replace(scales=fixed_scale)

@@ -12,9 +12,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.elements import decode_fp8, encode_fp8, fp8_scale, scale_groups, store_mxfp4
 from briskmoe.kernels.common.slots import await_inputs
-from briskmoe.kernels.operands import Activations, Order
+from briskmoe.kernels.operands import Activations, Layer, Order
 from briskmoe.kernels.runtime.launch import Kernel, launch
-from briskmoe.specs import Target
+from briskmoe.specs import Plan, Target
 
 _PROGRAMS_PER_SM = 8  # for expert-major input, whose programs loop over the rows that exist
 
@@ -49,6 +49,19 @@ def empty_activations(
         return Activations(like.new_empty((rows, columns), dtype=target.fp8), scales)
     exponents = like.new_empty((rows, columns // 32), dtype=torch.uint8)
     return Activations(like.new_empty((rows, columns // 2), dtype=torch.uint8), exponents)
+
+
+def static_scales(layer: Layer, plan: Plan, target: Target) -> list[torch.Tensor | None]:
+    """The static scale of each GEMM's input, where it has one and is rounded to FP8.
+
+    Scales are calibrated for the weights' encoding. An e4m3fnuz code is worth half of the e4m3fn code with
+    the same bits, so where the GPU has only the former, twice the scale gives the same values.
+    """
+    is_halved = (layer.spec.up.fp8, target.fp8) == (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+    return [
+        None if scale is None or stage.precision != "a8" else 2 * scale if is_halved else scale
+        for scale, stage in zip((layer.input_scale, layer.intermediate_scale), plan.stages)
+    ]
 
 
 def prepare(

@@ -7,7 +7,7 @@ import torch
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.common.chunking import in_chunks
 from briskmoe.kernels.common.combine import combine
-from briskmoe.kernels.common.quantize import empty_activations, prepare
+from briskmoe.kernels.common.quantize import empty_activations, prepare, static_scales
 from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.family import Schedule
 from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
@@ -28,14 +28,15 @@ def moe(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         sums = torch.zeros_like(out, dtype=torch.float32) if plan.atomic else None
+        input_scale, intermediate_scale = static_scales(layer, plan, target)
         order = None
         if plan.path == GROUPED:
             order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
         if plan.up.precision != "a16" or x.scales is not None:
-            x = prepare(x, plan.up.precision, target, layer.input_scale)
+            x = prepare(x, plan.up.precision, target, input_scale)
         groups = cdiv(spec.up.outputs, group)
         hidden = empty_activations(out, routing.slots, spec.up.outputs, precision, target, groups)
-        up(x, layer.up, routing, order, hidden, layer.intermediate_scale if precision == "a8" else None)
+        up(x, layer.up, routing, order, hidden, intermediate_scale)
         del x  # its memory can hold the results
         results = (
             out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16) if sums is None else sums
