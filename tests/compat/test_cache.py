@@ -208,7 +208,7 @@ def test_slow_checksums_are_announced(test_data, monkeypatch):
 def test_packing_during_a_capture_is_refused(test_data, monkeypatch):
     known, unknown = layer(test_data), layer(test_data)
     want = aiter.fused_moe(**known)
-    monkeypatch.setattr(_cache, "_capturing", lambda tensor: True)
+    monkeypatch.setattr(_cache, "capturing", lambda tensor: True)
     assert same_bytes(aiter.fused_moe(**known), want)
     known["w1_scale"].mul_(2)
     for call in known, unknown:

@@ -126,12 +126,3 @@ SORTING = torch.zeros(4, 2, dtype=torch.int32), torch.ones(4, 2), 8, 64, torch.b
 def test_the_other_calls(error, name, call):
     with pytest.raises(error, match=f"^{name}: "):
         call()
-
-
-def test_weights_that_cannot_be_plain_warn_of_the_mark(test_data):
-    call, _ = moe_call(test_data, "q0_bf16")
-    expected = aiter.fused_moe(**call)
-    call["w1"].is_shuffled = False
-    with pytest.warns(UserWarning, match="read as shuffled") as caught:
-        assert torch.equal(aiter.fused_moe(**call), expected)
-    assert caught[0].filename == __file__

@@ -31,6 +31,33 @@ def test_it_says_which_plan_and_why(info, tmp_path):
     assert f"8 tokens  {row(0, bucket=8).plan}  (rules: no table has a row" in text
 
 
+@pytest.mark.parametrize(
+    ("card", "arch"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "sm_80"),
+        ("NVIDIA A10G", "sm_86"),
+        ("NVIDIA RTX A6000", "sm_86"),
+        ("NVIDIA RTX 6000 Ada Generation", "sm_89"),
+        ("NVIDIA GeForce RTX 4090", "sm_89"),
+        ("NVIDIA L40S", "sm_89"),
+        ("nvidia h200 nvl", "sm_90"),
+        ("NVIDIA B200", "sm_100"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "sm_120"),
+        ("AMD Instinct MI325X", "gfx942"),
+        ("AMD Instinct MI355X", "gfx950"),
+    ],
+)
+def test_a_card_has_its_own_architecture(card, arch, info):
+    status, text = info("--preset", "qwen3-30b", "--tokens", 1, "--card", card)
+    assert status == 0 and text.startswith(f"{card} ({arch})")
+
+
+@pytest.mark.parametrize("where", [["Tesla T4"], ["NVIDIA B300"], ["NVIDIA A100", "--arch", "sm_90"]])
+def test_a_card_is_never_guessed(where, info):
+    status, text = info("--preset", "qwen3-30b", "--card", *where)
+    assert status == 2 and "--arch" in text
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_every_preset_has_a_plan_for_every_bucket(arch, info):
     status, text = info("--preset", "all", "--arch", arch)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from briskmoe.bundles.bundle import open_bundles
+from briskmoe.cli.cards import architecture_of
 from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from
 from briskmoe.cli.versions import package_version
 from briskmoe.plans import tables
@@ -25,7 +26,11 @@ from briskmoe.tools.tuning.presets import PRESETS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--arch", choices=ARCHITECTURES, help="default: this machine's GPU, or sm_90 without one")
+    add(
+        "--arch",
+        choices=ARCHITECTURES,
+        help="default: that of --card, of this machine's GPU, or sm_90",
+    )
     add("--card", help="as the driver names it, such as 'NVIDIA H200'")
     add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to load first")
     add("--candidates", action="store_true", help="also list the plans that the rules suggest, best first")
@@ -77,11 +82,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _target(arch: str | None, card: str | None) -> Target:
-    if arch is None and torch.cuda.is_available():
-        target = target_of(torch.device("cuda", torch.cuda.current_device()))
-    else:
-        target = ARCHITECTURES[arch or "sm_90"]
-    return replace(target, card=card or target.card)
+    if arch is None and torch.cuda.is_available() and card in (None, torch.cuda.get_device_name()):
+        return target_of(torch.device("cuda", torch.cuda.current_device()))
+    if card is None:
+        return ARCHITECTURES[arch or "sm_90"]
+    known = architecture_of(card)
+    if not (chosen := arch or known):
+        raise ValueError(f"--card: got {card!r}, which is not known to have kernels; expected --arch with it")
+    if known not in (None, chosen):
+        raise ValueError(f"--arch: got {arch}; expected {known}, the architecture of {card!r}")
+    return replace(ARCHITECTURES[chosen], card=card)
 
 
 def _explain(shape: Shape, buckets: list[int], target: Target, with_candidates: bool) -> list[str]:

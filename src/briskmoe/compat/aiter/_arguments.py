@@ -44,6 +44,13 @@ def reshaped(name: str, tensor: torch.Tensor, *shape: int) -> torch.Tensor:
     return tensor.reshape(shape)
 
 
+def check_mark(name: str, weight: object, shuffled: bool) -> None:
+    """Refuses a weight whose `is_shuffled` says that it has the other layout."""
+    if (mark := getattr(weight, "is_shuffled", shuffled)) != shuffled:
+        expected = "weights from shuffle_weight" if shuffled else "plain weights"
+        raise ValueError(f"{name}: got weights with is_shuffled = {mark}; expected {expected}")
+
+
 def refuse(**requested: object) -> None:
     """Raises for the first of these options that the caller has set."""
     for name, wanted in requested.items():

@@ -211,7 +211,7 @@ def run_as_op(
     dtype: torch.dtype,
     shared_expert_id: int,
     format: str,
-    shuffled: bool,
+    shuffled: bool | None,
     interleaved: bool,
     activation: str,
     limit: float | None,

@@ -1,5 +1,6 @@
 """AITER's preshuffled layouts, each beside its inverse. Everything here works on bytes."""
 
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +17,9 @@ SCALE_ROW_PADDING = 256
 # Which of eight consecutive INT4 values each nibble holds, lowest nibble first.
 WORD_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 BYTE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+
+# What `shuffle_weight` has made. Views, `.data` and `Parameter` lose a tensor's mark, but keep its memory.
+shuffled_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def round_up(size: int, multiple: int) -> int:

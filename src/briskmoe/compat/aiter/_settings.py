@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -32,7 +31,7 @@ class Settings(NamedTuple):
     """The arguments of a call that are not tensors, as plain values that a torch.library op can take."""
 
     format: str
-    shuffled: bool
+    shuffled: bool | None
     interleaved: bool
     activation: str
     limit: float | None
@@ -71,7 +70,7 @@ def read_settings(
         check_flag("doweight_stage1", doweight_stage1)
     settings = Settings(
         format,
-        _are_shuffled(w1, w2, name, may_be_plain=format == "mxfp4" and not interleaved),
+        _are_shuffled(w1, w2, format, name, interleaved),
         interleaved,
         name,
         None if swiglu_limit is None or swiglu_limit == 0 else _positive("swiglu_limit", swiglu_limit),
@@ -91,20 +90,25 @@ def _positive(name: str, value: float) -> float:
     return check_number(name, value, positive=True)
 
 
-def _are_shuffled(w1: torch.Tensor, w2: torch.Tensor, activation: str, may_be_plain: bool) -> bool:
+def _are_shuffled(
+    w1: torch.Tensor, w2: torch.Tensor, format: str, activation: str, interleaved: bool
+) -> bool | None:
+    """None where AITER takes weights without a mark for plain."""
     first, second = getattr(w1, "is_shuffled", None), getattr(w2, "is_shuffled", None)
-    if not may_be_plain:
-        if (first is False or second is False) and not torch.compiler.is_compiling():
-            warnings.warn(
-                "is_shuffled is False, but as in AITER these weights are read as shuffled; "
-                "pass them through shuffle_weight, or give plain weights to briskmoe.Experts",
-                stacklevel=4,
-            )
-        return True
+    is_often_plain = format == "mxfp4" and not interleaved
     if first is None and second is None:
         # AITER runs these activations on shuffled weights alone, so their callers need not keep the mark.
-        return activation in _GATED_ONLY
-    return bool(first or second)
+        return None if is_often_plain and activation not in _GATED_ONLY else True
+    if (first is None or first) and (second is None or second):
+        return True
+    if first or second or (None in (first, second) and not is_often_plain):
+        raise ValueError(f"is_shuffled: got {first} on w1 and {second} on w2; expected the same on both")
+    if interleaved or format.startswith("int4"):
+        raise ValueError(
+            "is_shuffled: got False on interleaved or INT4 weights, which have no plain layout in AITER; "
+            "expected shuffled weights (plain ones go to briskmoe.Experts)"
+        )
+    return False
 
 
 @functools.lru_cache(maxsize=256)

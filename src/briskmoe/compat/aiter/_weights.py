@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     """Everything besides the tensors that decides what their packed copy holds."""
 
     format: str
-    shuffled: bool
+    shuffled: bool | None  # None: only those that lie where `shuffle_weight` put them
     interleaved: bool
     placeholder: bool = False  # the last expert only stands in for the shared one
     prefix: str = ""  # of the arguments' names
@@ -89,7 +89,9 @@ def plain_arguments(weights: Weights, layout: Layout) -> dict[str, Any]:
             shape = (*codes.shape[:2], codes.shape[2] * FORMATS[format].values_per_code)
             scale = _plain_scale(f"{layout.prefix}{name}_scale", scale.detach(), format, *shape)
             plain[f"{name}_scale"] = layouts.separate_gate(scale) if mixed else scale
-        codes = _unshuffled(codes, format) if layout.shuffled else codes
+        memory = getattr(weights, name).untyped_storage()
+        if layout.shuffled or (layout.shuffled is None and memory in layouts.shuffled_memory):
+            codes = _unshuffled(codes, format)
         plain[name] = layouts.separate_gate(codes.view(torch.uint8)).view(codes.dtype) if mixed else codes
     if weights.smooth_scale is not None:
         if not sizes.gated:

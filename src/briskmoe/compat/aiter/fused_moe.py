@@ -8,7 +8,7 @@ from briskmoe.calls import ops
 from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checks.arguments import FP8, HALVES, MAX_WIDTH, check_choice, check_integer, check_tensor
 from briskmoe.compat.aiter import _layer
-from briskmoe.compat.aiter._arguments import refuse
+from briskmoe.compat.aiter._arguments import check_mark, refuse
 from briskmoe.compat.aiter._settings import activation_of, precision_of, read_settings
 from briskmoe.compat.aiter._sorting import moe_sorting
 from briskmoe.compat.aiter._weights import FP4, Weights, check_sources, plain_arguments
@@ -84,6 +84,8 @@ def fused_moe(
     if dtype not in HALVES:
         check_choice("dtype", dtype, HALVES)
     assert dtype is not None
+    check_mark("shared_w1", shared_w1, shuffled=True)
+    check_mark("shared_w2", shared_w2, shuffled=True)
     routing = topk_weight, topk_ids, expert_mask
     scales = w1_scale, w2_scale, a1_scale, a2_scale
     shared = shared_w1, shared_w2, shared_w1_scale, shared_w2_scale

@@ -18,7 +18,7 @@ from briskmoe.checks.arguments import (
     shape_error,
 )
 from briskmoe.compat.aiter import _layouts as layouts
-from briskmoe.compat.aiter._arguments import check_axes, check_multiples, refuse, reshaped
+from briskmoe.compat.aiter._arguments import check_axes, check_mark, check_multiples, refuse, reshaped
 from briskmoe.compat.aiter._bias import with_bias
 from briskmoe.compat.aiter._cache import packed_copy
 from briskmoe.formats.groups import DEFAULT_BLOCK
@@ -108,6 +108,7 @@ def _gemm(
         if getattr(tensor, "dtype", None) == torch.int8:
             raise NotImplementedError(f"{name}: briskmoe does not support INT8; expected FP8")
         check_axes(name, check_tensor(name, tensor, FP8, getattr(x, "device", None)), rows, "K")
+    check_mark("WQ", weight, shuffled)
     check_tensor("x_scale", x_scale, FLOATS, x.device)
     check_tensor("w_scale", w_scale, FLOATS, x.device)
     if dtype not in HALVES:

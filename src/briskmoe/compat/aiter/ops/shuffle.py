@@ -49,6 +49,7 @@ def shuffle_weight(
     width = layouts.INT4_WORD_TILE if use_int4 and not is_guinterleave else layouts.TILE_BYTES
     shuffled = layouts.tile(data, width).view(x.dtype)
     shuffled.is_shuffled = True  # type: ignore[attr-defined]
+    layouts.shuffled_memory.add(shuffled.untyped_storage())
     return shuffled
 
 
