@@ -7,7 +7,7 @@ import pytest
 from support import idle_driver
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_HANDLE = 1, 200, 400
-MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_MEMORY_MODE = 8, 17
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,7 @@ def test_empty_and_oversized_grids(cuda, grid):
 
 def test_too_much_shared_memory(cuda):
     _, function = load(cuda)
+    assert cuda.cuFuncSetAttribute(function, SHARED_MEMORY_MODE, 3) == INVALID_VALUE
     assert launch(cuda, function, shared=49 << 10) == INVALID_VALUE
     assert cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, 228 << 10) == INVALID_VALUE
     assert cuda.cuFuncSetAttribute(function, MAX_DYNAMIC_SHARED_SIZE_BYTES, 227 << 10) == 0

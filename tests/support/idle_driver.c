@@ -46,8 +46,8 @@ int cuFuncGetAttribute(int *answer, int attribute, uint64_t function) {
 
 int cuFuncSetAttribute(uint64_t function, int attribute, int value) {
     if (!is_loaded(function - FUNCTION_BASE)) return INVALID_HANDLE;
-    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES) return 0;
-    if (value < 0 || value > MOST_SHARED) return INVALID_VALUE;
+    /* Triton 3.8 first asks for a mode that Hopper lacks, and raises the limit only when that is refused. */
+    if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES || value < 0 || value > MOST_SHARED) return INVALID_VALUE;
     modules[function - FUNCTION_BASE].shared_limit = value;
     return 0;
 }
