@@ -1,5 +1,7 @@
 """Ranked plans. They come from counting registers and programs, not from timing a card."""
 
+import torch
+
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.cdna import layout
 from briskmoe.kernels.cdna.geometry import FRAGMENT, UNIT, geometries_of, units_of
@@ -38,7 +40,9 @@ def _tiled_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]
     for precision in format.precisions[lowest::-1]:
         for block_m in _block_ms(layer, call, precision):
             groups = min(slots, layer.up.experts + slots // block_m)
-            ups, downs = (_tiled_tiles(stack, precision, block_m, groups, target) for stack in layer.stacks)
+            converts = precision == "a16" and format.is_mx and call.x_dtype == torch.float16
+            ups = _tiled_tiles(layer.up, precision, block_m, groups, target, converts)
+            downs = _tiled_tiles(layer.down, precision, block_m, groups, target)
             downs = _sweeping_tiles(layer.down, block_m, (4, 8), groups, target)[:2] + downs
             ranked.append(_legal_plans(layer, call, target, precision, ups, downs))
     return [plans[0] for plans in ranked if plans] + [plan for plans in ranked for plan in plans[1:]]
@@ -105,12 +109,15 @@ def _block_ms(layer: LayerSpec, call: CallSpec, precision: str) -> list[int]:
     return [fitting, fitting // 2 if fitting > 16 else 32]
 
 
-def _tiled_tiles(stack: StackSpec, precision: str, block_m: int, groups: int, target: Target) -> list[Tile]:
+def _tiled_tiles(
+    stack: StackSpec, precision: str, block_m: int, groups: int, target: Target, converts: bool = False
+) -> list[Tile]:
     tiles = []
     for rows, warps in ((256, 4), (256, 8), (128, 4), (128, 2), (64, 2)):
         fragments = rows // warps // FRAGMENT
         registers = fragments * block_m // 4 * (2 if stack.format.has_blocks else 1)  # of the sums
         registers += 8 * fragments * (precision == "a16")  # of widened weights
+        registers += block_m // 4 * converts  # of fp16 activations, converted to meet MX weights
         # A scaled MFMA takes a whole unit, so a step of two has more MFMAs between its barriers.
         for units in (2, 1) if target.arch == "gfx950" and precision != "a16" else (1,):
             if registers + 2 * units * fragments * stack.bits <= _MOST_SUMS_AND_WEIGHTS:
