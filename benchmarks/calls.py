@@ -9,12 +9,11 @@ import torch
 import triton
 
 import briskmoe
-from briskmoe.plans.shape import Shape
+from briskmoe.tools.bench.report import markdown
 from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.timing import calls_per_round, measure_ceilings, time_calls
 from briskmoe.tools.tuning.benchmark import ERROR_BOUNDS
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
-from report import markdown
 
 DEEPSEEK_ROUTER = dict(scoring="sigmoid", groups=8, top_groups=4, scale=2.5)
 BLOCKS = {  # the layer, its router's options, and whether the shared expert has a gate
@@ -25,10 +24,6 @@ DEEPSEEK_EP8, CAPACITY = PRESETS["dsv3-ep8"][0], 1024
 OPTIONS = {
     "batch_invariant=True": (dict(batch_invariant=True), (1, 8, 32, 128, 512, 2048, 8192)),
     "deterministic=False": (dict(deterministic=False), (2048, 8192)),
-}
-FOUR_BIT = {
-    "NVFP4": Shape("nvfp4", 6144, 512, 257, 9),
-    "AWQ": Shape("int4_group", 2048, 768, 128, 8, group=128, zero_points=True),
 }
 
 
@@ -163,21 +158,8 @@ def options(ceilings):
         yield f"`{name}`", tokens, *(f"{each:.2f}" for each in (statistics.geometric_mean(found), *found))
 
 
-def marlin(ceilings):
-    """Needs vLLM 0.26."""
-    import marlin_peer
-
-    yield "Weights", "Tokens", "briskmoe", "Marlin", "Speed-up"
-    for name, shape in FOUR_BIT.items():
-        experts = random_weights(shape, "cuda")
-        runs = [layer_call(experts), marlin_peer.layer_call(experts)]
-        for tokens in (1, 32, 512, 8192):
-            ours, theirs = timed(runs, batches_of(shape, tokens))
-            yield name, tokens, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}"
-
-
 def main():
-    tables = {each.__name__: each for each in (block, batched, deep_gemm, options, marlin)}
+    tables = {each.__name__: each for each in (block, batched, deep_gemm, options)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     args = parser.parse_args()

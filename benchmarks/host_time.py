@@ -8,7 +8,8 @@ import time
 import torch
 
 import briskmoe
-from workloads import WORKLOADS, random_batch, random_layer
+from briskmoe.tools.synthetic import random_batch, random_weights
+from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 
 CALLS, ROUNDS = 50, 41  # few enough calls at once that the launch queue never fills
 
@@ -26,17 +27,15 @@ def host_microseconds(call):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["qwen3.5-fp8", "glm5-mxfp4"])
+    parser.add_argument("--preset", nargs="+", choices=HEADLINE, default=["qwen3.5-fp8", "glm5-mxfp4"])
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     one = torch.ones(1, device="cuda")
     print(f"{torch.cuda.get_device_name()}; torch.neg takes {host_microseconds(one.neg):.1f} µs on this host")
-    for name in args.workloads:
-        layer = random_layer(WORKLOADS[name])
-        stored = layer.w1, layer.w2, layer.w1_scale, layer.w2_scale
-        experts = briskmoe.Experts.from_quantized(*stored, format=layer.shape.format)
-        x, weights, ids = random_batch(layer.shape, 1)
+    for name in args.preset:
+        shape = PRESETS[name][-1]
+        experts, (x, weights, ids) = random_weights(shape, "cuda"), random_batch(shape, 1, "cuda")
         call = functools.partial(briskmoe.fused_moe, x, experts, weights, ids, "a8")
         print(f"{name}: {host_microseconds(call):.1f} µs")
 

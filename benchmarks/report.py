@@ -1,97 +1,70 @@
-"""Turn the --json files of compare.py into Markdown tables and one plot."""
+"""Turn the files of `briskmoe bench --peers --json` into Markdown tables and one plot."""
 
 import argparse
+import itertools
 import json
 import statistics
 from pathlib import Path
 
+from briskmoe.tools.bench.report import markdown
+
 BANDS = ((1,), (2, 4, 8), (16, 32), (128, 512), (2048, 8192))
-SUBJECT = "briskmoe-a8"
 
 
-def best_peer(row, subject=SUBJECT):
-    """The fastest peer's time. An a16 subject is compared with the a16 peers only."""
-    suffix = "-a16" if subject.endswith("-a16") else ""
-    times = [us for who, us in row["us"].items() if not who.startswith("briskmoe") and who.endswith(suffix)]
-    return min(times, default=None)
+def name_of(layer):
+    shape = layer["shape"]
+    return f"{shape['intermediate']}×{shape['hidden']}" if shape["kind"] == "dense" else layer["name"]
 
 
-def speed_up(row, subject=SUBJECT):
-    """The best peer's time over the subject's. A cell in which anyone failed has none."""
-    peer = best_peer(row, subject)
-    return peer / row["us"][subject] if peer and subject in row["us"] and not row["failed"] else None
-
-
-def markdown(header, lines):
-    rule = ["---", *["---:"] * (len(header) - 1)]
-    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in (header, rule, *lines))
-
-
-def band_table(rows, subject=SUBJECT):
+def band_table(rows):
+    """A token count outside the bands has a line of its own."""
+    bands = {next((band for band in BANDS if row["tokens"] in band), (row["tokens"],)) for row in rows}
     lines = []
-    for band in BANDS:
-        cells = [speed_up(row, subject) for row in rows if row["tokens"] in band]
+    for band in sorted(bands):
+        cells = [row["speed_up"] for row in rows if row["tokens"] in band]
         if ratios := [ratio for ratio in cells if ratio]:
             figures = (f"{f(ratios):.2f}" for f in (statistics.geometric_mean, min, max))
             lines.append([", ".join(map(str, band)), *figures, f"{len(ratios)} of {len(cells)}"])
     return markdown(["Tokens", "Speed-up (geometric mean)", "Worst", "Best", "Cells"], lines)
 
 
-def by_workload(rows):
-    """{workload: {tokens: row}}. A later row for a cell replaces an earlier one."""
-    grid = {}
-    for row in rows:
-        grid.setdefault(row["workload"], {})[row["tokens"]] = row
-    return grid
-
-
-def cell_table(rows, describe):
-    tokens = sorted({row["tokens"] for row in rows})
+def cell_table(grid, describe):
+    tokens = sorted({count for cells in grid.values() for count in cells})
     lines = [
         [name, *(describe(cells[count]) if count in cells else "" for count in tokens)]
-        for name, cells in by_workload(rows).items()
+        for name, cells in grid.items()
     ]
     return markdown(["Tokens", *tokens], lines)
 
 
-def tables(device, rows, subject):
-    def ratio(row):
-        if row["failed"]:
-            return "failed: " + ", ".join(row["failed"])
-        value = speed_up(row, subject)
-        return "" if value is None else f"*{value:.2f}*" if value < 1 else f"{value:.2f}"
-
-    def times(row):
-        figures = (row["us"].get(subject), best_peer(row, subject), row["floor_us"])
-        return " / ".join("–" if us is None else f"{us:.1f}" if us < 100 else f"{us:.0f}" for us in figures)
-
-    sections = [
-        f"Speed-up of {subject} over the best peer of each cell, on an {device}:",
-        band_table(rows, subject),
-        "By layer, with losses in italics:",
-        cell_table(rows, ratio),
-        "Time in µs, as briskmoe / best peer / floor:",
-        cell_table(rows, times),
-    ]
-    return "\n\n".join(sections)
+def ratio(row):
+    failed = [name for name, peer in row["peers"].items() if peer["failure"]]
+    if failed := failed + ["briskmoe"] * (not row["is_right"]):
+        return f"failed: {', '.join(failed)}"
+    value = row["speed_up"]
+    return "" if value is None else f"*{value:.2f}*" if value < 1 else f"{value:.2f}"
 
 
-def plot(device, rows, subject, file):
+def times(row):
+    figures = (row["microseconds"] * (factor or 0) for factor in (1, row["speed_up"], row["share_of_limit"]))
+    return " / ".join("–" if not us else f"{us:.1f}" if us < 100 else f"{us:.0f}" for us in figures)
+
+
+def plot(device, grid, file):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
-    for (name, cells), marker in zip(by_workload(rows).items(), "osD^v<>P" * len(rows)):
-        tokens = sorted(cells)
-        ratios = [speed_up(cells[count], subject) or float("nan") for count in tokens]
-        axes.plot(tokens, ratios, marker=marker, markersize=4, linewidth=1.3, label=name)
-    tokens = sorted({row["tokens"] for row in rows})
+    for (name, cells), marker in zip(grid.items(), itertools.cycle("osD^v<>P")):
+        ratios = [cells[count]["speed_up"] or float("nan") for count in sorted(cells)]
+        axes.plot(sorted(cells), ratios, marker=marker, markersize=4, linewidth=1.3, label=name)
+    tokens = sorted({count for cells in grid.values() for count in cells})
     axes.axhline(1, color="black", linewidth=1, linestyle="--")
     axes.set_xscale("log", base=2)
     axes.set_xticks(tokens, map(str, tokens))
     axes.yaxis.set_major_formatter("{x:g}×")
     axes.set(xlabel="Tokens", ylabel="Best peer's time ÷ briskmoe's", ylim=(0, None))
-    axes.set_title(f"One MoE layer: {subject} against the best of vLLM and Humming\n{device}", fontsize=11)
+    axes.set_title(f"One layer: briskmoe against the best of its peers\n{device}", fontsize=11)
     axes.axhspan(0, 1, color="black", alpha=0.04, linewidth=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -101,24 +74,32 @@ def plot(device, rows, subject, file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="+", type=Path, help="parts of one comparison")
-    parser.add_argument("--subject", choices=[SUBJECT, "briskmoe-a16"], default=SUBJECT)
+    parser.add_argument("results", nargs="+", type=Path, help="parts of one comparison; later cells win")
+    parser.add_argument("--precision", default="a8", help="of the layers to show (default: a8)")
     parser.add_argument("--plot", type=Path, help="an image file to write")
-    args = parser.parse_args()
+    args, grid = parser.parse_args(), {}
     try:
         reports = [json.loads(path.read_bytes()) for path in args.results]
-        runs = {(report["device"], report["skew"]) for report in reports}
+        for layer in (layer for report in reports for layer in report["layers"]):
+            if layer["shape"]["precision"] == args.precision:
+                grid.setdefault(name_of(layer), {}).update({row["tokens"]: row for row in layer["rows"]})
+        rows = [row for cells in grid.values() for row in cells.values()]
+        has_peers = any(row["speed_up"] for row in rows)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"expected files from compare.py --json; got {type(error).__name__}: {error}")
-    if len(runs) > 1:
-        parser.error("the files come from different cards, or have different skews")
-    grid = by_workload(row for report in reports for row in report["rows"])
-    device, rows = reports[0]["device"], [row for cells in grid.values() for row in cells.values()]
-    print(tables(device, rows, args.subject))
+        parser.error(f"expected files from briskmoe bench --json; got {type(error).__name__}: {error}")
+    device, *others = {report["device"] for report in reports}
+    if others or not has_peers:
+        parser.error(
+            f"expected files from one card, with {args.precision} layers that were timed with --peers"
+        )
+    sections = {
+        f"Speed-up at {args.precision} over the best peer of each cell, on an {device}": band_table(rows),
+        "By layer, with losses in italics": cell_table(grid, ratio),
+        "Time in µs, as briskmoe / best peer / floor": cell_table(grid, times),
+    }
+    print(*(f"{title}:\n\n{table}" for title, table in sections.items()), sep="\n\n")
     if args.plot:
-        if not any(speed_up(row, args.subject) for row in rows):
-            parser.error(f"--plot: no cell has both {args.subject} and a peer; run compare.py with --peers")
-        plot(device, rows, args.subject, args.plot)
+        plot(device, grid, args.plot)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import serve_engine
-from report import markdown
+from briskmoe.tools.bench.report import markdown
 from serve_engine import CELLS, MODELS
 
 BASELINE = "0"

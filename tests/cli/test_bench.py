@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -7,8 +9,10 @@ import torch
 
 from briskmoe.cli import bench
 from briskmoe.cli.main import COMMANDS, main
-from briskmoe.tools.bench import measure as bench_measure
+from briskmoe.plans.shape import Shape
+from briskmoe.tools.bench import job
 from briskmoe.tools.timing import Ceilings, measure_ceilings, time_calls
+from briskmoe.tools.tuning.presets import PRESETS
 
 SMALL = "--hidden 128 --intermediate 64 -e 4 -k 2"
 
@@ -52,7 +56,7 @@ def test_the_figures_follow_from_the_time(layers):
 
 def test_table_json_and_plot_together(capsys, tmp_path):
     assert main(f"bench --device cpu {SMALL} -t 1 5 --json a.json --plot".split()) == 0
-    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines()[-3:])
+    header, *rows = (line.split() for line in capsys.readouterr().out.splitlines()[-5:-2])
     assert header == ["tokens", "path", "µs", "GB/s", "TFLOP/s", "of", "limit", "error"]
     saved = json.loads((tmp_path / "a.json").read_text())["layers"][0]["rows"]
     assert [(row[0], row[-1]) for row in rows] == [
@@ -63,12 +67,22 @@ def test_table_json_and_plot_together(capsys, tmp_path):
 
 @pytest.mark.parametrize("factor", [1.1, float("nan")])
 def test_a_wrong_result_is_marked_and_fails(capsys, monkeypatch, tmp_path, factor):
-    right = bench_measure.fused_moe
-    monkeypatch.setattr(bench_measure, "fused_moe", lambda *args, **options: right(*args, **options) * factor)
+    right = job.fused_moe
+    monkeypatch.setattr(job, "fused_moe", lambda *args, **options: right(*args, **options) * factor)
     assert main(f"bench --device cpu {SMALL} -t 2 --json a.json".split()) == 1
     assert "WRONG" in capsys.readouterr().out
     report = json.loads((tmp_path / "a.json").read_text(), parse_constant=pytest.fail)
     assert report["layers"][0]["rows"][0]["is_right"] is False
+
+
+def test_the_first_command_explains_itself(capsys, monkeypatch):
+    monkeypatch.setitem(PRESETS, "qwen3.5-fp8", (Shape("fp8_channel", 128, 64, experts=4, top_k=2),))
+    assert main(["bench", "--device", "cpu"]) == 0
+    text = capsys.readouterr().out
+    assert "4 experts of width 64 at hidden size 128; each token chooses 2" in text
+    assert "is right" in text and "times the speed of pytorch" in text and "of limit  the least time" in text
+    (command, *_) = re.findall(r"^  briskmoe (.*?)   ", text, re.M)
+    assert main(shlex.split(command)) == 0
 
 
 def test_presets_take_other_sizes_formats_and_precisions(layers):
@@ -172,6 +186,8 @@ def test_every_aiter_scheme(layers):
         ("--json missing/a.json", "--json"),
         ("--plot a.txt", ".png"),
         ("--path grouped", "--path"),
+        ("--peers marlin", "a GPU"),
+        ("--peers", "a GPU"),
         ("--device nowhere", "nowhere"),
     ],
 )
@@ -219,7 +235,7 @@ def test_dense_beside_scaled_mm(layers):
     if torch.version.hip or torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs e4m3fn products")
     (row,) = layers("--dense 512 1024 -t 4", device="cuda")[0]["rows"]
-    assert row["scaled_mm_microseconds"] > 0
+    assert row["peers"]["scaled_mm"]["microseconds"] > 0 and row["scratch_bytes"] >= 0
 
 
 @pytest.mark.gpu

@@ -4,47 +4,39 @@ import json
 import sys
 
 import pytest
-import torch
 
 import report
 import serve
-import workloads
-from contenders import OURS
-from support import oracle
+from briskmoe.plans.shape import Shape
+from briskmoe.tools.bench.measure import PeerResult, Row
+from briskmoe.tools.bench.report import Series, as_json
+from briskmoe.tools.timing import Ceilings
 from support.paced_engine import PacedEngine
 
 
-def cell(workload, tokens, ours, failed=(), **peers):
-    us = {"briskmoe-a8": ours, "briskmoe-a16": 1.0} | {who.replace("_", "-"): t for who, t in peers.items()}
-    return dict(workload=workload, tokens=tokens, us=us, failed=dict.fromkeys(failed, "wrong"), floor_us=5.0)
+def cell(name, tokens, ours, precision="a8", **peers):
+    peers = {who: PeerResult(us, failure=None if us else "wrong") for who, us in peers.items()}
+    row = Row(tokens, "grouped", "", "", ours, 1, 1, 5 / ours, 0.01, 0.06, None, peers)
+    return Series(name, Shape("mxfp4", 64, 64, precision=precision), [*peers], [row])
 
 
 def test_report_takes_the_best_peer_and_shows_losses_and_failures(capsys, monkeypatch, tmp_path):
     parts = [
-        [cell("a", 1, 99.0, triton_a8=40.0), cell("a", 8192, 200.0, humming_a8=100.0)],
-        [cell("a", 1, 10.0, triton_a8=40.0, marlin_a16=80.0), cell("b", 1, 10.0, humming_a16=10.0)],
-        [cell("b", 8192, 10.0, ["cutlass-a8"], triton_a8=90.0)],
+        [cell("a", 1, 99.0, triton=40.0), cell("a", 8192, 200.0, humming=100.0)],
+        [cell("a", 1, 10.0, triton=40.0, marlin=80.0), cell("b", 1, 10.0, humming=10.0)],
+        [cell("b", 8192, 10.0, cutlass=None, triton=90.0), cell("a", 1, 1.0, "a16", marlin=80.0)],
     ]
     files = [tmp_path / f"{index}.json" for index in range(len(parts))]
-    for file, rows in zip(files, parts):
-        file.write_text(json.dumps({"device": "H100", "skew": 0, "rows": rows}))
+    for file, results in zip(files, parts):
+        file.write_text(as_json("H100", Ceilings(1, 1, 1), results))
     monkeypatch.setattr(sys, "argv", ["report.py", *map(str, files), "--plot", str(tmp_path / "plot.png")])
     report.main()
     lines = capsys.readouterr().out.splitlines()
     assert "| 1 | 2.00 | 1.00 | 4.00 | 2 of 2 |" in lines
     assert "| 2048, 8192 | 0.50 | 0.50 | 0.50 | 1 of 2 |" in lines
-    assert "| a | 4.00 | *0.50* |" in lines and "| b | 1.00 | failed: cutlass-a8 |" in lines
+    assert "| a | 4.00 | *0.50* |" in lines and "| b | 1.00 | failed: cutlass |" in lines
+    assert "| a | 10.0 / 40.0 / 5.0 | 200 / 100 / 5.0 |" in lines
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    assert report.speed_up(parts[1][0], "briskmoe-a16") == 80
-
-
-@pytest.mark.parametrize("format", sorted({shape.format for shape in workloads.WORKLOADS.values()}))
-def test_briskmoe_reads_the_workloads_as_their_exact_result_does(format):
-    torch.manual_seed(0)
-    layer = workloads.random_layer(workloads.Workload(format, 256, 128, 4, 2, shared=True), "cpu")
-    batch = workloads.random_batch(layer.shape, 5, device="cpu")
-    (run,) = OURS["briskmoe-a16"](layer)(5)
-    assert oracle.relative_error(run(*batch), workloads.exact(layer, *batch)) < 0.005
 
 
 def test_serve_cancels_drift_and_reports_a_failed_model(capsys, monkeypatch, tmp_path):

@@ -1,13 +1,12 @@
 """`briskmoe report`, with a stand-in for the GPU: its steps run in this process, on a small layer."""
 
 import contextlib
+import functools
 import importlib.util
 import io
-import json
 import subprocess
 import types
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,13 +15,12 @@ from briskmoe.cli import bench, report, tune
 from briskmoe.cli.main import main
 from briskmoe.plans.shape import Shape
 from briskmoe.specs import ARCHITECTURES
-from briskmoe.tools.bench import aiter
+from briskmoe.tools.bench.peers import aiter
 from briskmoe.tools.timing import Ceilings
 from briskmoe.tools.tuning.presets import PRESETS
 
 PRESET = "qwen3.5-fp8"
 SMALL = Shape("fp8_channel", 256, 256, experts=2, top_k=2, precision="a8")
-CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -36,16 +34,13 @@ def card(monkeypatch):
         return 0
 
     def run(command, stdout, stderr, env, timeout):
-        module, *arguments = command[2:]
+        arguments = command[3:]
         card.tables.append(env.get("BRISKMOE_TABLES"))
-        if fault := card.faults.get(arguments[0] if module == "briskmoe" else "aiter"):
+        if fault := card.faults.get("aiter" if "aiter" in arguments else arguments[0]):
             stdout.write(b"# Memory access fault \xff\n")
             if fault == "hang":
                 raise subprocess.TimeoutExpired(command, timeout)
             return subprocess.CompletedProcess(command, fault)
-        if module == aiter.__name__:
-            Path(arguments[0]).write_text(json.dumps([dict(tokens=1, microseconds=1234.5, error=0.04)]))
-            return subprocess.CompletedProcess(command, 0)
         with monkeypatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as text:
             patch.setattr(torch.cuda, "is_available", lambda: False)
             status = main(arguments)
@@ -54,6 +49,10 @@ def card(monkeypatch):
 
     monkeypatch.setitem(PRESETS, PRESET, (SMALL,))
     monkeypatch.setattr(bench, "measure_ceilings", lambda *_: Ceilings(1e9, 1e9, 1e9))
+    monkeypatch.setattr(bench, "_chosen_peers", lambda names, on_gpu: names or [])
+    monkeypatch.setattr(
+        aiter, "fused_moe", functools.partial(aiter.fused_moe, package="briskmoe.compat.aiter")
+    )
     monkeypatch.setattr(tune, "run", tuned)
     monkeypatch.setattr(report, "subprocess", types.SimpleNamespace(**vars(subprocess) | dict(run=run)))
     monkeypatch.setattr(report, "torch", types.SimpleNamespace(**vars(torch) | dict(cuda=ON_GPU)))
@@ -80,7 +79,7 @@ def test_rules_tuned_plans_and_aiter_stand_side_by_side(card, tmp_path, tmp_path
     assert status == 0 and "within its bound" in text and f"    torch {torch.__version__[:4]}" in text
     header, _, one, three = (line.split(" | ") for line in text.splitlines() if line.startswith("|"))
     assert header[1:7:2] == ["rules µs", "tuned µs", "AITER µs"]
-    assert float(one[2]) < 0.01 and one[5] == "1,234.5" and three[5] == ""
+    assert float(one[2]) < 0.01 and float(three[6]) < 0.01
     assert card.tables == [None, None, None, str(tmp_path.resolve() / "tuned"), None]
 
 
@@ -99,6 +98,12 @@ def test_a_failed_step_is_reported_and_the_others_run(card, tmp_path, step, faul
     assert f"## Failed: {PRESET}-{step}, {reason}" in text and "\n    # Memory access fault" in text
 
 
+def test_an_error_of_aiters_is_reported(card, tmp_path, monkeypatch):
+    monkeypatch.setattr(aiter, "fused_moe", lambda job: {}["no such kernel"])
+    status, text = written(tmp_path)
+    assert status == 0 and f"## Failed: {PRESET}-aiter" in text and "no such kernel" in text
+
+
 def test_an_earlier_report_is_not_overwritten(card, tmp_path, capsys):
     (tmp_path / "report.md").write_text("earlier")
     assert written(tmp_path) == (2, "earlier")
@@ -109,11 +114,3 @@ def test_an_earlier_report_is_not_overwritten(card, tmp_path, capsys):
 def test_it_needs_a_gpu(tmp_path, capsys):
     assert main(["report", "--out", str(tmp_path / "new")]) == 2
     assert "needs a GPU" in capsys.readouterr().err and not any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("format", aiter.QUANT_TYPES)
-def test_aiter_is_given_weights_in_its_own_layouts(format):
-    """Our drop-in stands in for AITER; its tests check it against AITER's own vectors."""
-    shape = Shape(format, 256, 256, experts=2, top_k=2, precision="a8")
-    (row,) = aiter.measure_aiter(shape, [600], CPU, "briskmoe.compat.aiter")
-    assert row["error"] < 0.06

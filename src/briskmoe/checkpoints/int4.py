@@ -2,7 +2,8 @@
 
 import torch
 
-from briskmoe.formats.elements import pack_nibbles, unpack_nibbles
+from briskmoe.formats.elements import pack_nibbles
+from briskmoe.formats.words import unpack_words
 
 # These store [K, N], and their scales and zero points as [groups, N].
 TRANSPOSED = ("awq", "autogptq", "gptqmodel", "gptq_v2")
@@ -19,23 +20,16 @@ def plain_codes(stored: torch.Tensor, packing: str) -> torch.Tensor:
     if packing == "signed":  # two's complement; flipping the top bit adds 8
         return stored.view(torch.uint8) ^ 0x88
     if packing == "awq":
-        return pack_nibbles(_awq_nibbles(stored).T)
+        return pack_nibbles(unpack_words(stored, 1, awq=True).T)
     return _bytes(stored.T if packing in TRANSPOSED else stored)
 
 
 def plain_zero_points(words: torch.Tensor, packing: str) -> torch.Tensor:
     """`words` is [groups, N/8]. GPTQ's first version stores one less, and its makers differ on a zero."""
-    if packing == "awq":
-        return _awq_nibbles(words).T
     if packing == "gptqmodel":  # it subtracts from whole words, so a zero borrows from its neighbour
         words = words + 0x11111111
-    nibbles = unpack_nibbles(_bytes(words)).T
+    nibbles = unpack_words(words, 1, awq=packing == "awq").T
     return (nibbles + 1) & 15 if packing == "autogptq" else nibbles
-
-
-def _awq_nibbles(words: torch.Tensor) -> torch.Tensor:
-    """A word holds eight output channels: the even ones, then the odd ones."""
-    return unpack_nibbles(_bytes(words)).unflatten(1, (-1, 2, 4)).mT.flatten(1)
 
 
 def _bytes(words: torch.Tensor) -> torch.Tensor:

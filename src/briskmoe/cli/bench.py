@@ -10,23 +10,41 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from briskmoe.calls.model_checks import check_device
 from briskmoe.cli import bench_aiter
-from briskmoe.cli.bench_layers import Subject, add_layer_options, subjects_from
+from briskmoe.cli.bench_layers import DEFAULT_PRESET, Subject, add_layer_options, subjects_from
 from briskmoe.cli.compiling import plain_console
 from briskmoe.cli.shape_options import given_flags
-from briskmoe.packed import check_device
 from briskmoe.specs import PATHS, target_of
 from briskmoe.tools.bench import report as bench_report
+from briskmoe.tools.bench.job import Job
 from briskmoe.tools.bench.measure import measure
+from briskmoe.tools.bench.peers import PEERS, PYTORCH, SCALED_MM
 from briskmoe.tools.timing import Ceilings, measure_ceilings
 
 _STANDARD_OUTPUT = Path("-")
+_NEXT_ON_A_CPU = """\
+The kernels need a GPU; the CPU path is for trying the interface and checking results. Next:
+  briskmoe info --preset qwen3-30b --card 'NVIDIA H200'   the plans that a layer would get on a GPU
+  briskmoe bench --checkpoint FOLDER                      a layer of your own model"""
+_NEXT_ON_A_GPU = """\
+Next:
+  briskmoe bench --checkpoint FOLDER --peers   a layer of your own model, beside vLLM's or AITER's kernels
+  briskmoe tune --config FOLDER --out tuned    the fastest plans for its layers on this card"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="default: the first GPU, or the CPU without one")
     add("--path", choices=PATHS, help="force a path, for comparison")
+    add(
+        "--peers",
+        choices=PEERS,
+        nargs="*",
+        metavar="NAME",
+        help=f"time these too: {', '.join(PEERS)} (default: the kernels of the installed libraries)",
+    )
+    add("--uneven", action="store_true", help="make some experts many times as popular as others")
     add("--kernel", action="store_true", help="also show the time of each kernel")
     add("--json", type=Path, nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="default: print it")
     add("--plot", type=Path, nargs="?", const=Path("bench.png"), metavar="FILE", help="default: bench.png")
@@ -43,7 +61,11 @@ def run(args: argparse.Namespace) -> int:
     if target is None and (stray := given_flags(args, "kernel", "path")):
         raise ValueError(f"{stray}: got it on the CPU, which runs no kernels; expected a GPU")
     fp8, device_name = (target.fp8, target.card) if target else (None, "the CPU")
+    peers = _chosen_peers(args.peers, on_gpu=target is not None)
     subjects = subjects_from(args, device, fp8)
+    is_first_try = not args.preset and [subject.name for subject in subjects] == [DEFAULT_PRESET]
+    if is_first_try and args.peers is None:
+        peers = [PYTORCH]
 
     console, notes = plain_console(), Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     console.quiet = args.json == _STANDARD_OUTPUT
@@ -63,10 +85,13 @@ def run(args: argparse.Namespace) -> int:
 
     results = []
     for subject in subjects:
-        results.append(_time(subject, ceilings, args, console, notes))
+        results.append(_time(subject, peers, ceilings, args, console, notes))
         # After each layer, so that a later failure loses nothing.
         if args.json not in (None, _STANDARD_OUTPUT):
             args.json.write_text(bench_report.as_json(device_name, ceilings, results))
+    console.print(f"\n{bench_report.verdict(results)}")
+    if is_first_try:
+        console.print("", bench_report.LEGEND, "", _NEXT_ON_A_GPU if target else _NEXT_ON_A_CPU, sep="\n")
     if args.json == _STANDARD_OUTPUT:
         print(bench_report.as_json(device_name, ceilings, results), end="")
     if args.plot:
@@ -75,27 +100,46 @@ def run(args: argparse.Namespace) -> int:
     return int(not all(row.is_right for series in results for row in series.rows))
 
 
+def _chosen_peers(names: list[str] | None, on_gpu: bool) -> list[str]:
+    if names is None:
+        return [SCALED_MM]  # it serves only dense layers
+    if not on_gpu and set(names) != {PYTORCH}:
+        raise ValueError(f"--peers: got it on the CPU, where only {PYTORCH} runs; expected that, or a GPU")
+    for name in names:
+        if not PEERS[name].is_installed:
+            raise ValueError(f"--peers: {name} needs {' and '.join(PEERS[name].packages)} to be installed")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it logs to standard output
+    installed = [name for name, peer in PEERS.items() if peer.is_installed and name != PYTORCH]
+    return list(dict.fromkeys(names)) or installed
+
+
 def _time(
-    subject: Subject, ceilings: Ceilings, args: argparse.Namespace, console: Console, notes: Console
+    subject: Subject,
+    peers: list[str],
+    ceilings: Ceilings,
+    args: argparse.Namespace,
+    console: Console,
+    notes: Console,
 ) -> bench_report.Series:
     series = bench_report.Series(subject.name, subject.shape)
-    console.print(f"\n{series.title}")
+    console.print(f"\n{series.title}\n{series.in_words}")
     with _working(notes, "Packing the weights"):
         torch.manual_seed(0)
-        weights = subject.make_weights()
-    rows = measure(subject.shape, weights, subject.tokens, ceilings, path=args.path, by_kernel=args.kernel)
+        job = Job(subject.shape, subject.make_weights(), args.path, args.uneven)
+    series.peers = [name for name in peers if PEERS[name].serves(job)]
+    if args.peers is not None and not series.peers:
+        notes.print(f"No kernel of an installed library serves this layer; --peers {PYTORCH} serves any.")
+    rows = measure(job, subject.tokens, ceilings, series.peers, args.kernel)
     for tokens in subject.tokens:
         is_first = not series.rows
         doing = (
-            "Compiling kernels"
-            if is_first and weights.device.type != "cpu"
-            else f"Timing a batch of {tokens}"
+            "Compiling kernels" if is_first and job.device.type != "cpu" else f"Timing a batch of {tokens}"
         )
         with _working(notes, doing, logged=is_first):  # later on, the rows themselves show the progress
             row = next(rows)
         if is_first:
-            console.print(bench_report.header(row))
-        console.print(bench_report.describe(row))
+            console.print(bench_report.header(series))
+        console.print(bench_report.describe(series, row))
         series.rows.append(row)
     return series
 

@@ -1,7 +1,6 @@
 """Check, time and tune this GPU, beside AITER if it is installed, and write a report that can be sent on."""
 
 import argparse
-import importlib.util
 import json
 import os
 import shlex
@@ -16,8 +15,8 @@ import torch
 from briskmoe.cli.compiling import export_command, require_compiler
 from briskmoe.cli.shape_options import whole_number
 from briskmoe.specs import target_of
-from briskmoe.tools.bench.aiter import QUANT_TYPES
 from briskmoe.tools.bench.card_report import CardReport
+from briskmoe.tools.bench.peers import PEERS
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
 
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     report = CardReport(f"{target.card} ({target.arch})")
     steps = _Steps(report, out, _STEP_SECONDS + args.time_limit)
     report.versions = steps.run("info", ["briskmoe", "info"])
-    has_aiter = target.is_amd and importlib.util.find_spec("aiter") is not None
+    has_aiter = target.is_amd and PEERS["aiter"].is_installed
     for preset in dict.fromkeys(args.preset or HEADLINE):
         shape, tokens = PRESETS[preset][-1], [str(count) for count in args.tokens]
         layer = ["--preset", preset, "--precision", shape.precision, "--tokens", *tokens]
@@ -69,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
         steps.run(f"{preset}-tune", ["briskmoe", "tune", *layer, *limit, "--out", str(out / "tuned")])
         if (out / "tuned" / f"{preset}.csv").exists():
             steps.bench(preset, "tuned", layer, {"BRISKMOE_TABLES": str(out / "tuned")})
-        if has_aiter and shape.format in QUANT_TYPES:
-            steps.bench_aiter(preset, tokens)
+        if has_aiter and shape.format in PEERS["aiter"].formats:
+            steps.bench_aiter(preset, layer)
     print(f"{report.verdict}\nRead {out / 'report.md'}, then send it with the tables in {out / 'tuned'}.")
     print(f"To use the tables: {export_command('BRISKMOE_TABLES', out / 'tuned')}")
     return int(not report.holds)
@@ -112,11 +111,17 @@ class _Steps:
             self.report.add_rows(preset, column, json.loads(file.read_bytes())["layers"][0]["rows"])
             self._save()
 
-    def bench_aiter(self, preset: str, tokens: list[str]) -> None:
+    def bench_aiter(self, preset: str, layer: list[str]) -> None:
         file = self.folder / f"{preset}-aiter.json"
-        self.run(file.stem, ["briskmoe.tools.bench.aiter", str(file), preset, *tokens], is_ours=False)
+        self.run(
+            file.stem, ["briskmoe", "bench", *layer, "--peers", "aiter", "--json", str(file)], is_ours=False
+        )
         if file.exists():
-            self.report.add_rows(preset, "AITER", json.loads(file.read_bytes()))
+            rows = json.loads(file.read_bytes())["layers"][0]["rows"]
+            rows = [row["peers"]["aiter"] | {"tokens": row["tokens"]} for row in rows]
+            self.report.add_rows(preset, "AITER", [row for row in rows if not row["failure"]])
+            if failures := {row["failure"] for row in rows} - {None}:
+                self.report.add_failure(file.stem, "no result", "\n".join(failures), is_ours=False)
             self._save()
 
     def _save(self) -> None:

@@ -41,6 +41,17 @@ def cold_copies(nbytes: int) -> int:
     return min(calls_per_round(1), cdiv(_FLUSH_BYTES, nbytes))
 
 
+def time_by_clock(run: Callable[..., Any], batches: Sequence[Sequence[Any]], device: torch.device) -> Timing:
+    """The median wall-clock time of a call, over up to 7 rounds or about a second, after an untimed round."""
+    seconds: list[float] = []
+    while len(seconds) < 2 or (len(seconds) < 8 and sum(seconds[1:]) < 1):
+        began = time.perf_counter()
+        outputs = [run(*batch) for batch in batches]
+        torch.get_device_module(device).synchronize(device)
+        seconds.append(time.perf_counter() - began)
+    return Timing(1e6 * statistics.median(seconds[1:]) / len(batches), outputs)
+
+
 def time_calls(
     run: Callable[..., Any], batches: Sequence[Sequence[Any]], device: torch.device | str, *, rounds: int = 7
 ) -> Timing:
@@ -51,15 +62,9 @@ def time_calls(
     wall clock.
     """
     device = torch.device(device)
-    run(*batches[0])
     if device.type == "cpu":
-        seconds = []
-        for _ in range(rounds):
-            began = time.perf_counter()
-            outputs = [run(*batch) for batch in batches]
-            seconds.append(time.perf_counter() - began)
-        return Timing(1e6 * statistics.median(seconds) / len(batches), outputs)
-
+        return time_by_clock(run, batches, device)
+    run(*batches[0])
     with torch.cuda.device(device):
         flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
         graph = torch.cuda.CUDAGraph()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from briskmoe.formats.elements import pack_nibbles, unpack_nibbles
-from briskmoe.integrations.engines.int4 import pack_words, unpack_words
+from briskmoe.formats.words import pack_words, unpack_words
 from briskmoe.integrations.engines.scheme import Scheme
 
 SIDES = {"w1": "w13", "w2": "w2"}  # our name, and the engines'

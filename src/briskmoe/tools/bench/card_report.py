@@ -1,9 +1,10 @@
 """What `briskmoe report` found on a card, as Markdown."""
 
 import textwrap
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from briskmoe.tools.bench.report import markdown
 
 Row = dict[str, Any]  # as in the JSON of `briskmoe bench`; AITER's have only tokens, a time and an error
 _LOG_LINES = 30
@@ -34,7 +35,7 @@ class CardReport:
     def markdown(self) -> str:
         parts = [f"# briskmoe on {self.card}", self.verdict, _quoted(self.versions.splitlines())]
         for layer, columns in self._layers.items():
-            parts += [f"## {layer}", "\n".join(_table(columns))]
+            parts += [f"## {layer}", _table(columns)]
         return "\n\n".join([*parts, *self._failures]) + "\n"
 
 
@@ -43,14 +44,14 @@ def _quoted(lines: list[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 
-def _table(columns: dict[str, dict[int, Row]]) -> Iterator[str]:
+def _table(columns: dict[str, dict[int, Row]]) -> str:
     titles = ["Tokens", *(f"{column} {unit}" for column in columns for unit in ("µs", "error")), "Plan"]
-    yield f"| {' | '.join(titles)} |"
-    yield "|---:" * (len(titles) - 1) + "|---|"
+    lines = []
     for tokens in sorted({tokens for rows in columns.values() for tokens in rows}):
         rows = [rows.get(tokens) for rows in columns.values()]
         plans = [f"`{row['plan']}`" for row in rows if row and "plan" in row]
-        yield f"| {' | '.join([str(tokens), *map(_cells, rows), plans[-1] if plans else ''])} |"
+        lines.append([tokens, *map(_cells, rows), plans[-1] if plans else ""])
+    return markdown(titles, lines)
 
 
 def _cells(row: Row | None) -> str:

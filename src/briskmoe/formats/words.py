@@ -1,4 +1,4 @@
-"""INT4 values, between the words in which the engines' methods hold them and one value in each byte."""
+"""INT4 values, between the words in which checkpoints and engines hold them and one value in each byte."""
 
 import torch
 
