@@ -1,8 +1,5 @@
 """Fused, quantized mixture-of-experts layers for PyTorch."""
 
-from briskmoe.cli import interrupts as _interrupts  # noqa: F401 (it must precede torch)
-
-# isort: split
 from briskmoe.activation import Activation
 from briskmoe.block import Router, moe_block
 from briskmoe.bundles.serving import load_prebuilt

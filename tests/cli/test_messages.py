@@ -1,9 +1,8 @@
 """What the commands print beside their results."""
 
-import os
 import re
+import signal
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,23 +29,12 @@ def test_only_the_stray_flag_is_named(capsys):
     assert "error: --tp: got it without --config" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "start", [["-m", "briskmoe"], ["bin/briskmoe"], ["program.py", "briskmoe"]], ids=" ".join
-)
-def test_ctrl_c_while_torch_is_imported(start, tmp_path, child_env):
-    """The command says one line. A program that imports the package keeps its KeyboardInterrupt."""
-    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
-    (tmp_path / "bin").mkdir()
-    for script in ("bin/briskmoe", "program.py"):
-        (tmp_path / script).write_text("from briskmoe.cli.main import main")
-    env = child_env | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{child_env['PYTHONPATH']}"}
-    done = subprocess.run(
-        [sys.executable, *start, "info"], cwd=tmp_path, env=env, capture_output=True, text=True
+def test_ctrl_c_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(
+        "briskmoe.cli.bench.run", lambda args: signal.default_int_handler(signal.SIGINT, None)
     )
-    if start[0] == "program.py":
-        assert done.stderr.endswith("KeyboardInterrupt\n")
-    else:
-        assert (done.returncode, done.stderr) == (130, "briskmoe: interrupted\n")
+    assert main(["bench"]) == 130
+    assert capsys.readouterr().err == "briskmoe bench: interrupted\n"
 
 
 def out_of_gpu_memory():

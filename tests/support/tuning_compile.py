@@ -18,13 +18,13 @@ from briskmoe.kernels.families import FAMILIES
 from briskmoe.kernels.runtime.binaries import resources_of
 from briskmoe.kernels.runtime.compiler import dump_cubin
 from briskmoe.kernels.runtime.launch import recording
+from briskmoe.kernels.runtime.workers import describe
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.specs import ARCHITECTURES, BATCHED, BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
 from briskmoe.tools.calls import LayerCall, router_launches
 from briskmoe.tools.synthetic import meta_layer
-from briskmoe.tools.workers import describe
 from support.tuning_helpers import problem
 
 LAYER = Shape("fp8_channel", 6144, 512, 257, 8, precision="a8")

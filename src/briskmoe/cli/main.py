@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Sequence
 
-from briskmoe.cli.interrupts import INTERRUPTED, end_start_up
 from briskmoe.cli.versions import package_version
 
 COMMANDS = {
@@ -36,7 +35,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
     args = parser.parse_args(argv)
     try:
-        end_start_up()
         status: int = module.run(args)
         sys.stdout.flush()
         return status
@@ -52,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(args.command, f"too little memory; try fewer tokens or a smaller layer ({detail})")
     except KeyboardInterrupt:
         print(f"briskmoe {args.command}: interrupted", file=sys.stderr)
-        return INTERRUPTED
+        return 130  # the shell's status for SIGINT
 
 
 def _fail(command: str, message: str) -> int:

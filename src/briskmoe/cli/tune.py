@@ -19,12 +19,12 @@ from briskmoe.cli.compiling import (
     require_compiler,
 )
 from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from, whole_number
+from briskmoe.kernels.runtime.workers import WorkerError
 from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import Target, target_of
 from briskmoe.tools.tuning.results import Results
 from briskmoe.tools.tuning.tuner import Event, Limits, Rejected, Timed, Tuner, Untuned
-from briskmoe.tools.workers import WorkerError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

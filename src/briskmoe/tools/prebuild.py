@@ -16,6 +16,7 @@ from briskmoe.bundles.bundle import Bundle, add_to_bundle
 from briskmoe.calls.batch_checks import with_fp8_input
 from briskmoe.formats.registry import FORMATS
 from briskmoe.kernels.runtime.binaries import Binary, binary_of
+from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool, WorkerError
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import choose, rows_for_call, usable_plan
 from briskmoe.plans.shape import Shape, key_of
@@ -23,7 +24,6 @@ from briskmoe.plans.table_file import Row
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
 from briskmoe.tools.calls import LayerCall
 from briskmoe.tools.synthetic import meta_layer
-from briskmoe.tools.workers import COMPILE_SECONDS, Pool, WorkerError
 
 if TYPE_CHECKING:
     from briskmoe.kernels.runtime.compiler import Variant

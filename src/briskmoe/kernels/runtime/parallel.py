@@ -4,21 +4,20 @@ The work goes to a new interpreter that forks the compilers. `multiprocessing` f
 its main module again, and is not allowed in the daemon processes that serving engines run in.
 """
 
-import contextlib
 import logging
-import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import wait
 
 import triton
 
 from briskmoe.kernels.runtime import usable_cores
 from briskmoe.kernels.runtime.compiler import Variant, build_launcher
 from briskmoe.kernels.runtime.launch import Launch, find_prebuilt
+from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool
 
 _MOST_COMPILERS = 16
 _logger = logging.getLogger("briskmoe")
@@ -50,12 +49,11 @@ def _compile(variants: list[Variant]) -> None:
 
 
 def _fill_cache(variant: Variant) -> None:
-    with contextlib.suppress(Exception):
-        build_launcher(variant.compile())
+    build_launcher(variant.compile())
 
 
 if __name__ == "__main__":
     variants, processes = pickle.load(sys.stdin.buffer)
     variants[0].is_cached()  # imports the kernels and hashes Triton once, before the fork
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        list(pool.map(_fill_cache, variants))
+    with Pool(processes, COMPILE_SECONDS, start_method="fork") as pool:
+        wait([pool.submit(_fill_cache, variant) for variant in variants])

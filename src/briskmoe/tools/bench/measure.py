@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
+from briskmoe.kernels.runtime.workers import describe
 from briskmoe.specs import bucket_of
 from briskmoe.tools.bench.job import Arguments, Job, Run, Variants
 from briskmoe.tools.bench.peers import PEERS, PYTORCH
 from briskmoe.tools.timing import Ceilings, calls_per_round, time_by_clock, time_calls
 from briskmoe.tools.tuning.benchmark import ERROR_BOUNDS
-from briskmoe.tools.workers import describe
 
 
 @dataclass(frozen=True)

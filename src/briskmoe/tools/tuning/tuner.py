@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool, Worker, WorkerError, WorkerLost, describe
 from briskmoe.plans.choice import suggested_plans
 from briskmoe.plans.shape import INVARIANT, MOE, Shape
 from briskmoe.plans.table_file import Row
@@ -17,7 +18,6 @@ from briskmoe.specs import Plan, Target
 from briskmoe.tools.calls import LayerCall
 from briskmoe.tools.synthetic import meta_layer
 from briskmoe.tools.tuning import benchmark, search
-from briskmoe.tools.workers import COMPILE_SECONDS, Pool, Worker, WorkerError, WorkerLost, describe
 
 SET_UP_SECONDS = 120
 CLEAR_GAIN = 0.99  # a smaller gain is noise, and the rules' choice stays

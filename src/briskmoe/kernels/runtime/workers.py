@@ -9,7 +9,7 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar
 
 Result = TypeVar("Result")
@@ -44,14 +44,17 @@ class Worker:
         self._niceness = niceness
         self._running: tuple[Any, Connection] | None = None
 
-    def call(self, job: Callable[..., Result], *args: Any, timeout: float) -> Result:
+    def start(self) -> tuple[Any, Connection]:
         if self._running is None:
             ours, theirs = self._context.Pipe()
             process = self._context.Process(target=_serve, args=(theirs, self._niceness), daemon=True)
             process.start()
             theirs.close()
             self._running = process, ours
-        process, pipe = self._running
+        return self._running
+
+    def call(self, job: Callable[..., Result], *args: Any, timeout: float) -> Result:
+        process, pipe = self.start()
         try:
             pipe.send((job, args))
             if not pipe.poll(timeout):
@@ -75,8 +78,9 @@ class Worker:
 def _serve(pipe: Connection, niceness: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     os.nice(niceness)
+    parent: Any = multiprocessing.parent_process()
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
-        while True:
+        while parent.sentinel not in wait([pipe, parent.sentinel]):  # after a fork, the pipe never closes
             job, args = pipe.recv()
             try:
                 answer = True, job(*args)
@@ -88,11 +92,14 @@ def _serve(pipe: Connection, niceness: int) -> None:
 class Pool:
     """Runs jobs on several workers, lowest priority number first. A crash fails only its own job."""
 
-    def __init__(self, size: int, timeout: float) -> None:
+    def __init__(self, size: int, timeout: float, start_method: str = "forkserver") -> None:
         self._timeout = timeout
         self._order = itertools.count()
         self._queue: queue.PriorityQueue[tuple[float, int, Any]] = queue.PriorityQueue()
-        self._workers = [Worker(niceness=5) for _ in range(size)]
+        self._workers = [Worker(start_method=start_method, niceness=5) for _ in range(size)]
+        if start_method == "fork":  # before there are threads, whose locks a fork would copy
+            for worker in self._workers:
+                worker.start()
         for worker in self._workers:
             threading.Thread(target=self._feed, args=(worker,), daemon=True).start()
 
