@@ -4,6 +4,7 @@ import csv
 import multiprocessing
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -125,3 +126,19 @@ def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(path := tmp_path / "t.csv")
     with pytest.raises(ValueError, match="expected a file"):
         merge_into(path, [row(1)])
+
+
+def test_a_name_that_the_encoding_cannot_hold_changes_nothing(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes(data := f"{HEADER}\n{line('é', 1, 'old', 9)}\n".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"t\.csv: nothing was written.* cp1252, cannot hold '显卡'"):
+        merge_into(path, [row(2, card="显卡")])
+    assert path.read_bytes() == data
+
+
+def test_a_merge_clears_what_a_killed_one_left_of_its_own_table(tmp_path):
+    with mock.patch("os.replace"), mock.patch("pathlib.Path.unlink"):  # it never gets that far
+        for name in "a.csv", "b.csv":
+            merge_into(tmp_path / name, [row(1)])
+    for name, left in ("a.csv", 1), ("b.csv", 0):
+        merge_into(tmp_path / name, [row(1)])
+        assert len(list(tmp_path.glob("*.partial"))) == left

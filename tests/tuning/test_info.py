@@ -103,3 +103,16 @@ def test_alone_it_lists_the_presets(info):
 def test_options_that_would_be_dropped_are_refused(arguments, info):
     status, text = info(*arguments)
     assert status == 2 and "expected" in text
+
+
+def test_no_escape_character_reaches_the_terminal(info, tmp_path):
+    card = "H200\x1b[2J\x9b31m\u202e"
+    write_table(table := tmp_path / "t.csv", [replace(row(1), card=card)])
+    (shapes := tmp_path / "s.csv").write_text("M,N\x1b,K\n1,x,128\n")
+    for arguments, spelt in (
+        (["--tables", table], r"H200\x1b[2J\x9b31m\u202e"),
+        (["--shapes", table, "--arch", "sm_90", "--card", card], r"H200\x1b[2J"),
+        (["--shapes", shapes], r"(N\x1b)"),
+    ):
+        text = info(*arguments)[1]
+        assert spelt in text and text.replace("\n", "").isprintable()

@@ -90,3 +90,11 @@ def test_a_row_without_a_format_is_named_and_the_rest_are_kept(test_data):
     (unserved,) = shapes.unserved
     assert "line 4" in unserved and "torch.int8" in unserved
     assert len(shapes.buckets) == 6
+
+
+@pytest.mark.parametrize(("cells", "column"), [("56,512,256,8,-1", "topk"), ("-1,512,256,8,2", "token")])
+def test_a_row_for_any_size_is_named_and_skipped(tmp_path, cells, column):
+    shapes = listed(tmp_path, AITER + AITER.splitlines()[1].replace("56,512,256,8,2", cells))
+    assert shapes.buckets == listed(tmp_path, AITER).buckets
+    (line,) = shapes.unserved
+    assert "line 3" in line and f"({column}): got '-1'" in line

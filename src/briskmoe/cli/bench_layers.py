@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from briskmoe.checkpoints.layer import read_shard
 from briskmoe.checkpoints.sources import open_source
 from briskmoe.cli import bench_aiter
 from briskmoe.cli.shape_options import add_shape_options, given_flags, shapes_from, whole_number
+from briskmoe.cli.terminal import printable
 from briskmoe.experts import Experts
 from briskmoe.formats.registry import FORMATS
 from briskmoe.linear import LinearWeight
@@ -91,10 +93,12 @@ def _listed(args: argparse.Namespace, usual: Sequence[int]) -> list[tuple[str, S
     untouched = {"precision": None, "atomic": False, "tokens": None, "format": args.config and args.format}
     found: list[tuple[str, Shape, Sequence[int]]] = []
     for name, shapes in shapes_from(argparse.Namespace(**vars(args) | untouched)).items():
-        if shapes.unserved:
+        if shapes.unserved and not shapes.buckets:
             raise ValueError(
                 f"{name}: no format serves {len(shapes.unserved)} of its rows: {shapes.unserved[0]}"
             )
+        for line in shapes.unserved:
+            print(printable(f"skipping {line}"), file=sys.stderr)
         timed = {shape: each for shape, each in shapes.buckets.items() if shape.kind in (MOE, DENSE)}
         if not timed:
             raise ValueError(f"{name}: got no row of the kinds that bench times; expected {MOE} or {DENSE}")

@@ -11,6 +11,7 @@ import torch
 from briskmoe.bundles.bundle import open_bundles
 from briskmoe.cli.cards import architecture_of
 from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from
+from briskmoe.cli.terminal import printable
 from briskmoe.cli.versions import package_version
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if not lists:
         return _describe_installation()
     target = _target(args.arch, args.card)
-    print(f"{target.card or 'any card'} ({target.arch})")
+    print(printable(f"{target.card or 'any card'} ({target.arch})"))
     unserved = [line for shapes in lists.values() for line in shapes.unserved]
     for shapes in lists.values():
         for shape, buckets in shapes.buckets.items():
@@ -77,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
             except ValueError as error:
                 unserved.append(f"{shape}: {error}")
     for line in unserved:
-        print(f"no kernel: {line}")
+        print(printable(f"no kernel: {line}"))
     return 1 if unserved else 0
 
 
@@ -99,7 +100,7 @@ def _explain(shape: Shape, buckets: list[int], target: Target, with_candidates: 
     for bucket in buckets:
         problem = meta_layer(shape, target.arch).spec, shape.call(bucket), target
         _, name, origin = choose(*problem)
-        lines.append(f"{bucket:>7} tokens  {name}  ({origin})")
+        lines.append(f"{bucket:>7} tokens  {name}  ({printable(origin)})")
         if with_candidates:
             lines += [f"{rank:>17}. {each.name}" for rank, each in enumerate(candidates(*problem), 1)]
     return lines
@@ -115,7 +116,7 @@ def _read(paths: list[Path]) -> tuple[list[Row], list[str]]:
 def _check(paths: list[Path]) -> int:
     rows, unserved = _read(paths)
     faults = [*unserved, *faults_of(rows)]
-    print(*faults, f"{len(rows) + len(unserved)} rows, {len(faults)} faults", sep="\n")
+    print(*map(printable, faults), f"{len(rows) + len(unserved)} rows, {len(faults)} faults", sep="\n")
     return 1 if faults else 0
 
 
@@ -123,7 +124,7 @@ def _merge(paths: list[Path], out: Path) -> int:
     rows, unserved = _read(paths)
     held = merge_into(out, rows)
     for line in unserved:
-        print(f"not merged: {line}")
+        print(printable(f"not merged: {line}"))
     print(f"read {len(rows)} rows; {out} now has {held}")
     return 1 if unserved else 0
 
@@ -138,7 +139,8 @@ def _describe_bundles(folder: Path) -> int:
             f"{max(entry['shared_bytes'] for entry in kernels)} bytes of shared memory"
         )
         for shape, rows in itertools.groupby(bundle.rows(), lambda row: (row.shape, row.card)):
-            print(f"  {shape[0]} on {shape[1] or 'any card'}, up to {max(row.bucket for row in rows)} tokens")
+            card = printable(shape[1]) or "any card"
+            print(f"  {shape[0]} on {card}, up to {max(row.bucket for row in rows)} tokens")
     return 0
 
 
@@ -155,7 +157,7 @@ def _describe_installation() -> int:
         print("no GPU: calls take the PyTorch path")
     counts = Counter((source, row.card or row.arch) for source, row in tables.known_rows())
     for (source, card), count in counts.items():
-        print(f"{source} tables: {count} rows for {card}")
+        print(f"{source} tables: {count} rows for {printable(card)}")
     print("presets:")
     for name, shapes in PRESETS.items():
         print(f"  {name:<17} {'; '.join(map(str, shapes))}")

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from briskmoe.cli.terminal import printable
 from briskmoe.cli.versions import package_version
 
 COMMANDS = {
@@ -54,5 +55,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(command: str, message: str) -> int:
-    print(f"briskmoe {command}: error: {message}", file=sys.stderr)
+    print(f"briskmoe {command}: error: {printable(message)}", file=sys.stderr)
     return 2

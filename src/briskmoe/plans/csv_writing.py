@@ -57,7 +57,13 @@ class CsvEdit:
             if number in self._lines:
                 text.write(self._lines[number] + (end or usual))
             text.writelines(line + usual for line in self._inserted[number])
-        return text.getvalue().encode(self._file.encoding)
+        try:
+            return text.getvalue().encode(self._file.encoding)
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"{self._file.path}: nothing was written, as its encoding, {self._file.encoding}, cannot "
+                f"hold {error.object[error.start : error.end]!r}; expected a file saved as UTF-8"
+            ) from None
 
     def _line(self, cells: Cells, old: list[str]) -> str:
         new = {normal_name(column): _as_text(cell) for column, cell in cells.items()}

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import secrets
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -47,7 +48,9 @@ def write_atomically(files: Mapping[Path, bytes]) -> None:
 
     A full disk changes none of them, and readers never see half a file.
     """
-    partials = {path: path.resolve().with_name(f".{secrets.token_hex(8)}.partial") for path in files}
+    partials = {
+        path: path.resolve().with_name(f".{_tag(path)}{secrets.token_hex(4)}.partial") for path in files
+    }
     try:
         for path, partial in partials.items():
             partial.parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +67,18 @@ def write_atomically(files: Mapping[Path, bytes]) -> None:
     finally:
         for partial in partials.values():
             partial.unlink(missing_ok=True)
+
+
+def remove_partials(path: Path) -> None:
+    """Those that killed writers of `path` left. The caller holds its lock."""
+    for partial in path.resolve().parent.glob(f".{_tag(path)}????????.partial"):
+        with contextlib.suppress(PermissionError):  # another user's, in a sticky folder
+            partial.unlink(missing_ok=True)
+
+
+def _tag(path: Path) -> str:
+    """The name itself could make the partial file's too long."""
+    return f"{zlib.crc32(os.fsencode(path.resolve().name)):08x}"
 
 
 def _copy_permissions(old: Path, new: Path) -> None:

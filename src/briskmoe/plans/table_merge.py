@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from briskmoe.plans.csv_writing import CsvEdit
-from briskmoe.plans.files import locked, write_atomically
+from briskmoe.plans.files import locked, remove_partials, write_atomically
 from briskmoe.plans.table_file import (
     KNOWN_COLUMNS,
     Row,
@@ -29,6 +29,7 @@ def merge_into(path: Path, rows: Iterable[Row], *, replace: bool = False) -> int
     new = fastest_rows(rows)
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     with locked(path):
+        remove_partials(path)
         table = existing_table(path)
         if table is None:
             write_table(path, new)

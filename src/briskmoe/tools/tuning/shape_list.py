@@ -1,5 +1,6 @@
 """Lists of shapes: this library's, AITER's, and the tuned tables of either."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,6 +58,7 @@ def read_shape_list(path: Path) -> ShapeList:
     for record in file.records():
         read = read_shape if record.has("hidden") else _read_moe if record.has("model_dim") else _read_dense
         try:
+            _refuse_wildcards(record)
             shapes.add(read(record), _buckets(record))
         except UnservedRow as error:
             shapes.unserved.append(str(error))
@@ -65,6 +67,13 @@ def read_shape_list(path: Path) -> ShapeList:
     if not shapes.buckets and not shapes.unserved:
         raise ValueError(f"{path}: got a header alone, expected a row for each shape")
     return shapes
+
+
+def _refuse_wildcards(record: Record) -> None:
+    """AITER's tables have -1 for a size that may be any. Such a row names no one shape."""
+    for column in (*MOE_COLUMNS.values(), *DENSE_COLUMNS.values(), "token", "M"):
+        if not record.has("hidden") and re.fullmatch(r"[-−][0-9]+(\.0+)?|\*|any", record.word(column)):
+            raise record.unserved(column, "one size, not a wildcard")
 
 
 def _buckets(record: Record) -> tuple[int, ...]:
