@@ -24,8 +24,10 @@ def rounded_moe(x: torch.Tensor, experts: Experts, weights: torch.Tensor, ids: t
     if layer.up.bias is not None or layer.down.bias is not None or layer.spec.weight_on_input:
         raise SystemExit("got experts with a bias or a weight on their input; expected neither")
     w1, w2 = experts.dequantize()
-    up = reference.Projection(w1.__getitem__, None, to_fp8)
-    down = reference.Projection(w2.__getitem__, None, lambda hidden: to_fp8(hidden.bfloat16().float()))
+    up = reference.Projection(reference.multiply_by(w1.__getitem__), None, to_fp8)
+    down = reference.Projection(
+        reference.multiply_by(w2.__getitem__), None, lambda x: to_fp8(x.bfloat16().float())
+    )
     # Each slot goes in as a token of its own, so that its result can be rounded before the sum.
     rows, slot_ids = x.repeat_interleave(ids.shape[1], 0), ids.reshape(-1, 1)
     model = dict(activation=experts.activation, gated=experts.gated, weight_on_input=False)

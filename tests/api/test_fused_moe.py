@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import briskmoe
-from briskmoe.kernels import packing
+from briskmoe.calls.cpu_gemm import CpuGemm
 from support import oracle
 from support.layers import STORAGES, in_fp8, random_inputs, random_model
 from support.public import assert_same_bits, experts_of, run
@@ -104,10 +104,10 @@ def test_run_to_run(model):
 
 
 def test_only_the_experts_in_use_are_dequantized(model, inputs, monkeypatch):
-    experts, unpacked, unpack = experts_of(model), [], packing.unpack
-    monkeypatch.setattr(packing, "unpack", lambda *call: unpacked.extend(range(6)[call[2]]) or unpack(*call))
+    experts, decoded, decode = experts_of(model), [], CpuGemm._decode
+    monkeypatch.setattr(CpuGemm, "_decode", lambda *call: decoded.append(call[1]) or decode(*call))
     run(experts, inputs._replace(ids=torch.tensor([[4, 1, -1]] * 8)))
-    assert sorted(unpacked) == [1, 1, 4, 4]
+    assert sorted(decoded) == [1, 1, 4, 4]
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (8, 1), (8, 3), (1, 3)])

@@ -1,6 +1,5 @@
 """The layer and the router against the outputs of AITER's PyTorch reference."""
 
-import dataclasses
 import math
 
 import pytest
@@ -91,9 +90,10 @@ def test_reference_matches_row_by_row_when_it_rounds_as_aiter_does(test_data, na
     if "out_act_quant" in tensors:
         scheme, want = "mxfp8", tensors["out_act_quant"]
     up, down = (
-        dataclasses.replace(
-            unpacking.projection(spec, packed, "a16"),
-            rounding=aiter_rounding(scheme, getattr(torch, meta["fp8"]), whole),
+        reference.Projection(
+            unpacking.exact_gemm(spec, packed, torch.float32),
+            packed.bias,
+            aiter_rounding(scheme, getattr(torch, meta["fp8"]), whole),
         )
         for spec, packed, whole in (
             (layer.spec.up, layer.up, inputs.x),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from briskmoe.calls.cpu_gemm import CpuGemm
 from briskmoe.calls.unpacking import run_in_torch
 from briskmoe.formats import reference
 from briskmoe.formats.elements import decode_scale
@@ -135,7 +136,8 @@ def _run(layer: Layer, batch: Batch, options: CallSpec) -> None:
     device, tokens, call = batch.x.device, len(batch.x), batch.spec(options)
     if (target := target_for(device)) is None:
         with float32_inference():
-            batch.out.copy_(run_in_torch(layer, batch, torch_precision(layer.spec, call), call.invariant))
+            precision = torch_precision(layer.spec, call)
+            batch.out.copy_(run_in_torch(layer, batch, precision, call.invariant, CpuGemm))
         return
     plan = choose(layer.spec, call, target).plan
     schedule = schedule_of(layer.spec, call, plan, target)

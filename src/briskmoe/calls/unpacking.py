@@ -1,5 +1,6 @@
 """Packed weights seen as plain tensors again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,27 +42,36 @@ def dequantize_packed(spec: StackSpec, packed: PackedStack) -> torch.Tensor:
     return gather_chunks(values_of, (spec.experts, spec.rows, spec.columns), packed.codes.device)["values"]
 
 
-def projection(
-    spec: StackSpec, packed: PackedStack, precision: str, static_scale: torch.Tensor | None = None
-) -> reference.Projection:
-    return reference.Projection(
-        lambda expert: dequantize(packing.unpack(spec, packed, slice(expert, expert + 1)))[0],
-        packed.bias,
-        reference.rounding_to(precision, spec.fp8, static_scale),
-    )
+def matrix_of(spec: StackSpec, packed: PackedStack, expert: int) -> torch.Tensor:
+    return dequantize(packing.unpack(spec, packed, slice(expert, expert + 1)))[0]
+
+
+def exact_gemm(spec: StackSpec, packed: PackedStack, _: torch.dtype) -> reference.Multiply:
+    """In float32 on the dequantized weights, for any layout and device: what results are checked against."""
+    return reference.multiply_by(lambda expert: matrix_of(spec, packed, expert))
 
 
 def run_in_torch(
-    layer: Layer, batch: Batch, precision: str = "a16", row_by_row: bool = False
+    layer: Layer,
+    batch: Batch,
+    precision: str = "a16",
+    row_by_row: bool = False,
+    gemm: Callable[[StackSpec, PackedStack, torch.dtype], reference.Multiply] = exact_gemm,
 ) -> torch.Tensor:
-    """The layer's float32 result, on any device."""
+    """The layer's float32 result."""
     spec = layer.spec
     x = batch.x if batch.x_scale is None else apply_scale(batch.x.float(), batch.x_scale)
-    up = projection(spec.up, layer.up, precision if batch.x_scale is None else "a16", layer.input_scale)
+
+    def projection(stage: int, precision: str, static_scale: torch.Tensor | None) -> reference.Projection:
+        stack, packed = spec.stacks[stage], layer.stacks[stage]
+        rounding = reference.rounding_to(precision, stack.fp8, static_scale)
+        return reference.Projection(gemm(stack, packed, x.dtype), packed.bias, rounding)
+
+    up = projection(0, precision if batch.x_scale is None else "a16", layer.input_scale)
     if spec.is_dense:
         return reference.dense(x, up)
     ids = reference.local_ids(batch.ids, spec.up.experts, batch.expert_map, batch.row_count)
-    down = projection(spec.down, layer.down, precision, layer.intermediate_scale)
+    down = projection(1, precision, layer.intermediate_scale)
     model: dict[str, Any] = {"gated": spec.up.gated, "weight_on_input": spec.weight_on_input}
     return reference.moe(
         x, batch.weights, ids, up, down, activation=spec.activation, row_by_row=row_by_row, **model

@@ -1,6 +1,6 @@
 """The layer, the router and the dense GEMM in plain PyTorch: what CPU tensors run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,18 @@ _ROWS_AT_ONCE = 2048
 
 # Float32 rows in, the same rows at a lower precision out.
 Rounding = Callable[[torch.Tensor], torch.Tensor]
+# Float32 rows and the expert of each in, their products with those experts' matrices out.
+Multiply = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def runs_of(rows: torch.Tensor, experts: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each expert with its neighbouring rows."""
+    distinct, counts = experts.unique_consecutive(return_counts=True)
+    return zip(distinct.tolist(), rows.split(counts.tolist()))
+
+
+def multiply_by(matrix_of: Callable[[int], torch.Tensor]) -> Multiply:
+    return lambda x, experts: torch.cat([rows @ matrix_of(expert).T for expert, rows in runs_of(x, experts)])
 
 
 def rounding_to(precision: str, fp8: torch.dtype, static_scale: torch.Tensor | None = None) -> Rounding:
@@ -37,12 +49,12 @@ def rounding_to(precision: str, fp8: torch.dtype, static_scale: torch.Tensor | N
 class Projection:
     """One GEMM of every expert."""
 
-    matrix_of: Callable[[int], torch.Tensor]  # float32 [N, K], dequantized on demand
+    multiply: Multiply
     bias: torch.Tensor | None  # [E, N]
     rounding: Rounding
 
-    def add_bias(self, rows: torch.Tensor, expert: int) -> torch.Tensor:
-        return rows if self.bias is None else rows + self.bias[expert]
+    def add_bias(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        return rows if self.bias is None else rows + self.bias[experts]
 
 
 def activate(z: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
@@ -106,30 +118,27 @@ def moe(
     weight_on_input: bool,
     row_by_row: bool = False,
 ) -> torch.Tensor:
-    """Float32 [T, H]. `ids` come from `local_ids`; only the experts that they name are dequantized.
+    """Float32 [T, H]. `ids` come from `local_ids`.
 
     The order of a BLAS's sums depends on the number of rows. `row_by_row` makes that number one.
     """
     total = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    sorted_ids, slots = ids.flatten().sort(stable=True)
-    experts, counts = sorted_ids.unique_consecutive(return_counts=True)
-    for expert, its_slots in zip(experts.tolist(), slots.split(counts.tolist()), strict=True):
-        if expert < 0:
-            continue
-        w1, w2 = up.matrix_of(expert), down.matrix_of(expert)
-        for some_slots in its_slots.split(1 if row_by_row else _ROWS_AT_ONCE):
-            tokens = some_slots // ids.shape[1]
-            weight = weights.flatten()[some_slots].unsqueeze(1)
-            z = F.linear(up.rounding(x[tokens].float()), w1)
-            z = up.add_bias(z * weight if weight_on_input else z, expert)
-            y = down.add_bias(F.linear(down.rounding(activate(z, activation, gated)), w2), expert)
-            total.index_add_(0, tokens, y if weight_on_input else y * weight)
+    sorted_ids, sorted_slots = ids.flatten().sort(stable=True)
+    step = 1 if row_by_row else _ROWS_AT_ONCE
+    for first in range(int((sorted_ids < 0).sum()), len(sorted_ids), step):
+        experts, slots = sorted_ids[first : first + step], sorted_slots[first : first + step]
+        tokens, weight = slots // ids.shape[1], weights.flatten()[slots].unsqueeze(1)
+        z = up.multiply(up.rounding(x[tokens].float()), experts)
+        z = up.add_bias(z * weight if weight_on_input else z, experts)
+        y = down.add_bias(down.multiply(down.rounding(activate(z, activation, gated)), experts), experts)
+        total.index_add_(0, tokens, y if weight_on_input else y * weight)
     return total
 
 
 def dense(x: torch.Tensor, projection: Projection) -> torch.Tensor:
     """Float32 [M, N], for a projection that has one matrix."""
-    return projection.add_bias(F.linear(projection.rounding(x.float()), projection.matrix_of(0)), 0)
+    experts = x.new_zeros(len(x), dtype=torch.int64)
+    return projection.add_bias(projection.multiply(projection.rounding(x.float()), experts), experts)
 
 
 def route(

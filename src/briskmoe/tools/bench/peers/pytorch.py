@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from briskmoe.calls.unpacking import projection
+from briskmoe.calls.unpacking import matrix_of
 from briskmoe.formats.reference import activate
 from briskmoe.linear import LinearWeight
 from briskmoe.tools.bench.job import Job, Run, Variants
@@ -17,9 +17,9 @@ def plain(job: Job) -> Variants:
 
     @functools.cache  # only the chosen experts take memory
     def parameters(stage: int, expert: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        stored = projection(spec.stacks[stage], layer.stacks[stage], "a16")
+        stored = layer.stacks[stage]
         bias = None if stored.bias is None else stored.bias[expert].to(dtype)
-        return stored.matrix_of(expert).to(dtype), bias
+        return matrix_of(spec.stacks[stage], stored, expert).to(dtype), bias
 
     def moe(x: torch.Tensor, _: object, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         out, weights = torch.zeros_like(x), weights.to(dtype)

@@ -1,0 +1,101 @@
+"""The GEMMs of CPU tensors, on weights in the row-major layout.
+
+PyTorch converts FP8 one value at a time. So codes are shifted into the bits of a float16, which it converts
+with vector instructions, and a few rows are decoded at once, into buffers that stay in the cache.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from briskmoe.checks.sizes import cdiv
+from briskmoe.formats.elements import INT4_ZERO, decode_scale
+from briskmoe.formats.reference import runs_of
+from briskmoe.kernels.operands import PackedStack
+from briskmoe.specs import StackSpec
+
+_VALUES_AT_ONCE = 1 << 20
+# Two to the difference between float16's exponent bias and the element's.
+_FACTORS = {"e4m3fn": 2.0**8, "e4m3fnuz": 2.0**7, "e2m1": 2.0**14}
+# Elsewhere, widening the weights is faster than a bf16 GEMM, from two rows on.
+_HAS_FAST_BF16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+class CpuGemm:
+    """A `Multiply`. Each call of the layer makes its own, so that threads share no buffer."""
+
+    def __init__(self, spec: StackSpec, packed: PackedStack, dtype: torch.dtype) -> None:
+        self.spec, self.packed = spec, packed
+        self.is_bf16 = dtype == torch.bfloat16 and spec.element == "bf16"
+        rows, group = min(cdiv(_VALUES_AT_ONCE, spec.columns), spec.rows), spec.group or spec.columns
+        self.bits = packed.codes.new_empty((rows, spec.columns), dtype=torch.int16)
+        # A row's last block may be ragged, so the buffer is padded.
+        self.groups = self.bits.new_empty((rows, cdiv(spec.columns, group), group), dtype=torch.float32)
+        self.values = self.groups.flatten(1)[:, : spec.columns]
+        blocks = torch.arange(spec.outputs, device="cpu") // spec.group_rows
+        of_up = blocks + cdiv(spec.outputs, spec.group_rows)
+        self.scale_rows = (torch.stack((blocks, of_up), 1).flatten() if spec.gated else blocks).split(rows)
+
+    def __call__(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        z = torch.cat([self._multiply(rows, expert) for expert, rows in runs_of(x, experts)])
+        if self.spec.gated:  # the codes of gate and up alternate
+            z = z.view(len(x), -1, 2).mT.flatten(1)
+        z *= _FACTORS.get(self.spec.element, 1)
+        return z if self.packed.row_scale is None else z.mul_(self.packed.row_scale[experts])
+
+    def _multiply(self, x: torch.Tensor, expert: int) -> torch.Tensor:
+        codes = self.packed.codes[expert]
+        if self.is_bf16 and (len(x) == 1 or _HAS_FAST_BF16):
+            return F.linear(x.bfloat16(), codes).float()
+        chunks = zip(codes.split(len(self.bits)), self.scale_rows)
+        return torch.cat([F.linear(x, self._decode(expert, *chunk)) for chunk in chunks], 1)
+
+    def _decode(self, expert: int, codes: torch.Tensor, scale_rows: torch.Tensor) -> torch.Tensor:
+        """Some rows' weights, without the element's factor and the row scale."""
+        spec, packed, bits, groups, values = self.spec, self.packed, self.bits, self.groups, self.values
+        if len(codes) < len(bits):
+            bits, groups, values = bits[: len(codes)], groups[: len(codes)], values[: len(codes)]
+        if spec.bits == 16:
+            values.copy_(codes)
+        elif spec.bits == 8 and _has_nan(codes, spec.element):
+            values.copy_(codes.view(spec.fp8)).div_(_FACTORS[spec.element])
+        elif spec.bits == 8:
+            values.copy_(_fp8_as_half(codes, bits))
+        elif spec.element == "e2m1":
+            values.copy_(_e2m1_as_half(codes, bits))
+        elif packed.zero_point is None:
+            values.copy_(_nibbles(codes, bits).sub_(INT4_ZERO))
+        else:
+            values.copy_(_nibbles(codes, bits))
+            groups -= packed.zero_point[expert].index_select(0, scale_rows).float().unsqueeze(2)
+        if packed.group_scale is not None:
+            scale = packed.group_scale[expert].index_select(0, scale_rows)
+            groups *= _as_float(scale, spec.scale_dtype).unsqueeze(2)
+        return values
+
+
+def _has_nan(codes: torch.Tensor, element: str) -> bool:
+    if element == "e4m3fnuz":
+        return int(codes.view(torch.int8).amin()) == -128
+    return int(codes.amax()) == 255 or int(codes.view(torch.int8).amax()) == 127
+
+
+def _fp8_as_half(codes: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+    """Sign extension fills the two top bits. The second is float16's highest exponent bit, and is cleared."""
+    return bits.copy_(codes.view(torch.int8)).mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)
+
+
+def _e2m1_as_half(codes: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+    """Each nibble goes to the top of its 16 bits. The sign stays there; the rest moves to bits 9 to 11."""
+    bits.view(torch.int32).copy_(codes).mul_(1 << 12 | 1 << 24)
+    return bits.bitwise_right_shift_(3).bitwise_and_(~0x71FF).view(torch.float16)
+
+
+def _nibbles(codes: torch.Tensor, bits: torch.Tensor) -> torch.Tensor:
+    bits.view(torch.int32).copy_(codes).mul_(1 | 1 << 12)
+    return bits.bitwise_and_(15)
+
+
+def _as_float(scale: torch.Tensor, dtype: str) -> torch.Tensor:
+    if dtype != "float8_e4m3fn":
+        return decode_scale(scale)
+    return _fp8_as_half(scale, torch.empty_like(scale, dtype=torch.int16)).float().mul_(_FACTORS["e4m3fn"])
