@@ -9,6 +9,7 @@ import torch
 
 HAS_GPU = torch.cuda.is_available()
 GPU_TEST_SECONDS = 240
+MOST_WORKERS = 8  # for `-n auto`; each takes 1 to 3 GB
 ROOT = Path(__file__).parent.parent
 
 if not importlib.util.find_spec("triton"):
@@ -43,6 +44,24 @@ def child_env():
     paths = [str(package.parent.resolve()), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return env | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture(scope="session")
+def granite_folder():
+    """Granite 3.1 1B, downloaded if need be."""
+    from support.granite import MODEL
+
+    try:
+        return pytest.importorskip("huggingface_hub").snapshot_download(MODEL)
+    except Exception as error:  # the errors of its HTTP client have no base class but this
+        pytest.skip(f"cannot download {MODEL}: {type(error).__name__}")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    from briskmoe.kernels.runtime import usable_cores
+
+    return min(usable_cores(), MOST_WORKERS)
 
 
 def pytest_configure(config):

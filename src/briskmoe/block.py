@@ -1,7 +1,8 @@
 """The whole MoE block of a decoder layer."""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 
@@ -76,6 +77,15 @@ class Router(torch.nn.Module):
         self._appended = shared_experts
         for name, each in zip(RouterTensors._fields, (weight, bias, logit_bias, shared_gate)):
             self.register_buffer(name, None if each is None else each.detach())
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A parent's cast only moves the tensors: rounding a float32 bias would change tokens' experts."""
+
+        def uncast(tensor: torch.Tensor) -> torch.Tensor:
+            applied = fn(tensor)
+            return applied if applied.dtype == tensor.dtype else tensor.to(applied.device)
+
+        return super()._apply(uncast, recurse)
 
     def _tensors(self) -> RouterTensors:
         return RouterTensors(self.weight, self.bias, self.logit_bias, self.shared_gate)

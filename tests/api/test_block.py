@@ -143,3 +143,14 @@ def test_parts_that_do_not_fit_are_refused():
         briskmoe.warm_up(router, shared=shared)
     with pytest.raises(ValueError, match="top_k: got 13"):
         briskmoe.Router(router.weight, 13)
+
+
+def test_a_parents_cast_does_not_change_the_choice():
+    bias = 8 + torch.arange(EXPERTS) / 1024  # all 8 in bf16
+    router = briskmoe.Router(torch.zeros(EXPERTS, HIDDEN), 1, scoring="sigmoid", bias=bias)
+    torch.nn.Sequential(router).to(torch.bfloat16)
+    experts = experts_of(random_model("fp8_channel", EXPERTS, HIDDEN, 32))
+    _, _, ids = briskmoe.moe_block(torch.ones(1, HIDDEN).bfloat16(), router, experts, return_routing=True)
+    assert ids.tolist() == [[EXPERTS - 1]]
+    moved = router.to("meta", torch.float16)
+    assert moved.bias.is_meta and moved.bias.dtype == moved.weight.dtype == torch.float32

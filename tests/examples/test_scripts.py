@@ -74,5 +74,5 @@ def test_decode_speed_compiles_one_graph_with_a_static_cache(child_env):
 
 
 @pytest.mark.download
-def test_granite_names_the_capital_of_france(run_example):
-    assert "Paris" in run_example("generate.py", "--tokens", 10)
+def test_granite_names_the_capital_of_france(run_example, granite_folder):
+    assert "Paris" in run_example("generate.py", "--model", granite_folder, "--tokens", 10)

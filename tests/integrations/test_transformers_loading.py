@@ -288,3 +288,10 @@ def test_a_state_dict_under_briskmoes_names_is_no_checkpoint(tmp_path):
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="saved after convert_experts"):
         load_model(tmp_path)
+
+
+def test_converting_and_loading_show_progress(tmp_path, capsys):
+    convert_experts(tiny_model("qwen3_moe", torch.bfloat16), "mxfp4").save_pretrained(tmp_path)
+    load_model(tmp_path)
+    shown = capsys.readouterr().err
+    assert "Packing experts: 100%" in shown and "Loading experts: 100%" in shown

@@ -12,12 +12,9 @@ BOUNDS = {("unquantized", "a16"): 0.01, ("fp8_channel", "a16"): 0.06, ("fp8_chan
 
 
 @pytest.fixture(scope="module")
-def layer():
+def layer(granite_folder):
     pytest.importorskip("transformers")
-    try:
-        return granite.read_layer()
-    except OSError as error:
-        pytest.skip(f"cannot fetch {granite.MODEL}: {error}")
+    return granite.read_layer(granite_folder)
 
 
 def check(tensors, format, precision, rows=slice(None), path=GROUPED):

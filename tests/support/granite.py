@@ -19,16 +19,16 @@ SLICE_EXPERTS, SLICE_WIDTH = 8, 128
 
 
 @torch.no_grad()
-def read_layer():
+def read_layer(source=MODEL):
     """The whole layer and a slice of it. Each has w1, w2, x, weights, ids and the result, `out`."""
     from transformers import AutoModel, AutoTokenizer
 
     model = AutoModel.from_pretrained(
-        MODEL, num_hidden_layers=LAYER + 1, dtype=torch.float32, experts_implementation="eager"
+        source, num_hidden_layers=LAYER + 1, dtype=torch.float32, experts_implementation="eager"
     )
     experts, calls = model.layers[LAYER].block_sparse_moe.experts, []
     experts.register_forward_pre_hook(lambda _, arguments: calls.append(arguments))
-    model(**AutoTokenizer.from_pretrained(MODEL)(PROMPT, return_tensors="pt"), use_cache=False)
+    model(**AutoTokenizer.from_pretrained(source)(PROMPT, return_tensors="pt"), use_cache=False)
     x, ids, weights = calls[0]
     x = x.bfloat16()  # the model's own dtype, like its weights
     w1, w2 = experts.gate_up_proj.bfloat16(), experts.down_proj.bfloat16()

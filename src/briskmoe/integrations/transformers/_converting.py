@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
+from transformers.utils import logging
 
 from briskmoe.checks.arguments import check_flag
 from briskmoe.integrations.transformers._backend import NAME, drop_weights
@@ -44,7 +45,7 @@ def convert_experts(
     blocks = [model.get_submodule(name.rpartition(".")[0]) for name in modules if fuse_blocks]
     for block in blocks:
         check_block(block)
-    for module in modules.values():
+    for module in logging.tqdm(modules.values(), desc="Packing experts"):
         experts = pack_module(module, format, **options)
         model.set_experts_implementation(NAME)
         drop_weights(module)

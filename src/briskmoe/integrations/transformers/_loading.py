@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from briskmoe.checkpoints.checkpoint import Checkpoint
@@ -69,7 +70,7 @@ def load_model(
 
     model = _load_the_rest(checkpoint, model_class, config, stored, dtype).to(device)
     read: dict[str, Experts] = {}  # tied modules share theirs
-    for name, module in experts_modules(model).items():
+    for name, module in logging.tqdm(experts_modules(model).items(), desc="Loading experts"):
         if name not in stored:
             module.packed = pack_module(module, precision=precision)
             drop_weights(module)
