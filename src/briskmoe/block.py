@@ -8,7 +8,7 @@ import torch
 
 from briskmoe.calls import ops
 from briskmoe.calls.batch_checks import check_expert_map, check_order, check_output, check_plan_options
-from briskmoe.calls.block import RouterTensors, run_block
+from briskmoe.calls.block import block_spec, run_block
 from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.calls.model_checks import check_rule
 from briskmoe.checks.arguments import (
@@ -22,7 +22,8 @@ from briskmoe.checks.arguments import (
     shape_error,
 )
 from briskmoe.experts import Experts, check_experts
-from briskmoe.specs import CallSpec
+from briskmoe.kernels.operands import Block, RouterTensors
+from briskmoe.specs import BlockSpec, CallSpec
 
 
 class Router(torch.nn.Module):
@@ -90,6 +91,10 @@ class Router(torch.nn.Module):
     def _tensors(self) -> RouterTensors:
         return RouterTensors(self.weight, self.bias, self.logit_bias, self.shared_gate)
 
+    def _spec(self, shared: Experts | None = None, shared_precision: str = "a16") -> BlockSpec:
+        rule = ops.rule_from(self._rule)
+        return block_spec(self._tensors(), rule, shared._layer.spec if shared else None, shared_precision)
+
 
 def moe_block(
     x: torch.Tensor,
@@ -109,7 +114,7 @@ def moe_block(
     `shared` holds one expert, of any width and format. The options are those of `fused_moe`. With
     `return_routing`, the result is (y, weights, ids), where the ids are those before `expert_map`.
     """
-    _check_model(router, experts, shared, is_mapped=expert_map is not None)
+    check_block(router, experts, shared, is_mapped=expert_map is not None)
     check_tensor("x", x, HALVES if experts.device.type == "cuda" else FLOATS, experts.device)
     if x.dim() != 2 or x.shape[1] != experts.hidden_size:
         raise shape_error("x", x, f"[T, {experts.hidden_size}]")
@@ -136,17 +141,18 @@ def moe_block(
         y = y if out is None else out.copy_(y)
     else:
         call = CallSpec(
-            out_dtype=x.dtype, precision=precisions[0], atomic=not deterministic, invariant=batch_invariant
+            out_dtype=x.dtype,
+            precision=precisions[0],
+            atomic=not deterministic,
+            invariant=batch_invariant,
+            block=router._spec(shared, precisions[1]),
         )
-        calls = call, call._replace(precision=precisions[1], atomic=False)
-        held = experts._layer, shared._layer if shared else None
-        y, weights, ids = run_block(
-            x, router_tensors, ops.rule_from(router._rule), held, calls, expert_map, out
-        )
+        block = Block(experts._layer, router_tensors, shared._layer if shared else None)
+        y, weights, ids = run_block(x, block, call, expert_map, out)
     return (y, weights, ids) if return_routing else y
 
 
-def _check_model(router: Router, experts: Experts, shared: Experts | None, is_mapped: bool) -> None:
+def check_block(router: Router, experts: Experts, shared: Experts | None, is_mapped: bool) -> None:
     if not isinstance(router, Router):
         raise TypeError(f"router: got {type(router).__name__}; expected briskmoe.Router")
     check_experts("experts", experts)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from briskmoe.block import Router, check_block
 from briskmoe.calls import dispatch
 from briskmoe.calls.batch_checks import check_order, check_plan_options
 from briskmoe.checks.arguments import INDICES, MAX_TOP_K, check_integer, check_tensor
@@ -11,7 +12,7 @@ from briskmoe.experts import Experts
 from briskmoe.linear import LinearWeight
 from briskmoe.plans.choice import choose
 from briskmoe.plans.scratch import scratch_bytes
-from briskmoe.specs import BATCHED, CallSpec, bucket_of
+from briskmoe.specs import BATCHED, CallSpec, Plan, bucket_of
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,14 @@ class Explanation:
     plan: str  # as tuned tables name it
     precisions: tuple[str, ...]  # of the activations that enter each GEMM
     origin: str  # why this plan, in words
-    scratch_bytes: int | None  # device memory that a fused_moe call takes besides its result
+    scratch_bytes: int | None  # device memory that the call takes besides its result
+    router: str | None = None  # the kernels of a block's router
+    shared: str | None = None  # its shared expert's plan, or "fused" into the routed experts' kernels
 
     def __str__(self) -> str:
+        block = "".join(f", {name} {each}" for name in ("router", "shared") if (each := getattr(self, name)))
         scratch = "" if self.scratch_bytes is None else f", {self.scratch_bytes:,} bytes of scratch"
-        return f"{self.plan} ({self.origin}){scratch}"
+        return f"{self.plan} ({self.origin}){block}{scratch}"
 
 
 def explain(
@@ -38,13 +42,25 @@ def explain(
     batch_invariant: bool = False,
     expert_map: torch.Tensor | None = None,
     capacity: int | None = None,
+    router: Router | None = None,
+    shared: Experts | None = None,
 ) -> Explanation:
     """What `fused_moe` or `linear` would do with these options. Nothing is compiled or launched.
 
     With `capacity`, it is about `batched_moe`, and `tokens` is that call's `expected_rows`.
+    With `router` in place of `top_k`, it is about `moe_block`.
     """
+    block = None
+    if router is not None or shared is not None:
+        _refuse("with a router", top_k=top_k, path=path, capacity=capacity)
+        check_block(router, weights, shared, is_mapped=expert_map is not None)  # type: ignore[arg-type]
+        assert router is not None
+        block = router._spec(shared, check_plan_options(precision, (shared or weights).precision, None))
+        top_k = block.rule.top_k + block.rule.shared_experts
     options = precision, path, deterministic, batch_invariant, expert_map
-    call = described_call(weights, top_k, *options, capacity, check_integer("tokens", tokens, 1))
+    call = described_call(weights, top_k, *options, capacity, check_integer("tokens", tokens, 1))._replace(
+        block=block
+    )
     layer = weights._layer.spec
     tokens = capacity * layer.up.experts if capacity else tokens
     if (target := dispatch.target_for(weights.device)) is None:
@@ -52,7 +68,14 @@ def explain(
         return Explanation("torch", "torch", precisions, f"the weights are on {weights.device}", None)
     plan, name, origin = choose(layer, call, target)
     scratch = None if layer.is_dense else scratch_bytes(layer, call, target, tokens)
-    return Explanation(plan.path, name, plan.precisions, origin, scratch)
+    return Explanation(plan.path, name, plan.precisions, origin, scratch, *_of_block(call, plan))
+
+
+def _of_block(call: CallSpec, plan: Plan) -> tuple[str | None, str | None]:
+    if not (call.block and plan.block):
+        return None, None
+    shared = plan.block.shared.name if plan.block.shared else "fused" if call.block.shared else None
+    return f"{plan.block.router_gemm}/{plan.block.top_k}", shared
 
 
 def described_call(

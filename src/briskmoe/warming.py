@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from briskmoe.block import Router
-from briskmoe.calls import dispatch, ops
-from briskmoe.calls.batch_checks import with_fp8_input
-from briskmoe.calls.block import fused_launches, route_in_kernels
+from briskmoe.calls import dispatch
+from briskmoe.calls.batch_checks import check_plan_options, with_fp8_input
 from briskmoe.checks.arguments import HALVES, INDICES, check_choice, check_flag, check_integer
 from briskmoe.experts import Experts, check_experts
 from briskmoe.explanation import described_call
-from briskmoe.kernels.operands import Layer, on_meta
+from briskmoe.kernels import block, routers
+from briskmoe.kernels.operands import Batch, Block, Layer, RouterTensors, on_meta
 from briskmoe.linear import LinearWeight
 from briskmoe.plans import tables
 from briskmoe.plans.choice import choose
-from briskmoe.specs import BUCKETS, CallSpec
+from briskmoe.specs import BUCKETS, BlockSpec, CallSpec, RoutingRule
 
 _warmed: dict[object, int] = {}
 tables.on_change.append(_warmed.clear)
@@ -74,13 +74,15 @@ def warm_up(
         for call in dict.fromkeys(described)
         for ids in id_types
     )
-    beside = None if shared is None else shared._layer
-    if (key := (layer.spec, beside and beside.spec, weights.device, calls)) not in _warmed:
-        _warmed[key] = _load(layer, beside, calls, weights.device)
-    if shared is None:
-        return _warmed[key]
-    alone = dict(max_tokens=max_tokens, precision=precision, dtype=dtype, batch_invariant=batch_invariant)
-    return _warmed[key] + warm_up(shared, 1, ids_dtype=torch.int32, **alone)  # type: ignore[arg-type]
+    if shared is not None:
+        # The router is not known here, so its kernels are left out. Only its gate changes the others.
+        lowest = check_plan_options(precision, shared.precision, None)
+        rule, dtypes = RoutingRule(calls[0].top_k), [(dtype, None, None, gate) for gate in (None, dtype)]
+        blocks = [BlockSpec(rule, rule.top_k, each, shared._layer.spec, lowest) for each in dtypes]
+        calls += tuple(call._replace(block=each) for call in calls for each in blocks)
+    if (key := (layer.spec, weights.device, calls)) not in _warmed:
+        _warmed[key] = _load(layer, shared._layer if shared else None, calls, weights.device)
+    return _warmed[key]
 
 
 def _load(layer: Layer, shared: Layer | None, calls: Sequence[CallSpec], device: torch.device) -> int:
@@ -88,12 +90,15 @@ def _load(layer: Layer, shared: Layer | None, calls: Sequence[CallSpec], device:
         return 0  # the PyTorch path
     from briskmoe.kernels.runtime.parallel import load_together
 
-    plans = [(call, choose(layer.spec, call, target).plan) for call in calls]
-    launches = [each for call, plan in plans for each in dispatch.launches_of(layer, call, plan, target)]
-    if shared is not None:
-        launches += [
-            each for call, plan in plans for each in fused_launches(layer, shared, call, plan, target)
-        ]
+    launches = []
+    for call in calls:
+        model = (
+            Block(layer, RouterTensors.of_spec(call.block, layer.spec.up.columns), shared)
+            if call.block
+            else layer
+        )
+        found = dispatch.launches_of(model, call, choose(layer.spec, call, target).plan, target)
+        launches += found[block.ROUTER_LAUNCHES :] if call.block else found
     with torch.cuda.device(device):
         return load_together(launches)
 
@@ -104,9 +109,12 @@ def _load_router(router: Router, most_tokens: int, dtype: torch.dtype, invariant
     from briskmoe.kernels.runtime.launch import recording
     from briskmoe.kernels.runtime.parallel import load_together
 
+    spec, tensors = router._spec(), on_meta(router._tensors())
     with recording() as launches:
         for tokens in (each for each in BUCKETS if each < 2 * most_tokens):
-            x = torch.empty(tokens, router.weight.shape[1], dtype=dtype, device="meta")
-            route_in_kernels(x, on_meta(router._tensors()), ops.rule_from(router._rule), invariant, target)
+            call = CallSpec(tokens, x_dtype=dtype, invariant=invariant)
+            x = tensors.weight.new_empty((tokens, tensors.weight.shape[1]), dtype=dtype)
+            batch = Batch(x, *dispatch.empty_routing(x, spec.rule.top_k + spec.rule.shared_experts), None)
+            block.build_router(spec, call, routers.router_plan(spec, call, target), target)(tensors, batch)
     with torch.cuda.device(router.weight.device):
         return load_together(launches)

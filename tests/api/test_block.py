@@ -4,9 +4,12 @@ import pytest
 import torch
 
 import briskmoe
+from briskmoe.calls import dispatch
+from briskmoe.kernels import packing
 from support import oracle
 from support.layers import Inputs, random_activations, random_model, seeded
 from support.public import assert_same_bits, experts_of
+from support.tuning_helpers import H100, layouts_of
 
 HIDDEN, EXPERTS = 544, 12
 BIAS = torch.randn(EXPERTS, **seeded(1)) / 8
@@ -126,6 +129,22 @@ def test_a_graph_holds_the_shared_expert_after_a_warm_up(inter, monkeypatch):
         x.copy_(random_activations(3, HIDDEN, seed=seed))
         graph.replay()
         assert_same_bits(y, block(block(x)))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kernels", "shared"),
+    [(1, "mma.router_gemm", "fused"), (4096, "portable.router_gemm", "mma.")],
+)
+def test_explain_names_the_routers_kernels_and_the_shared_experts_plan(tokens, kernels, shared, monkeypatch):
+    monkeypatch.setattr(packing, "layout_for", layouts_of("sm_90"))
+    monkeypatch.setattr(dispatch, "target_for", lambda device: H100)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    router, experts, shared_expert = Block("qwen", "cpu", shared_inter=64).modules
+    told = briskmoe.explain(experts, tokens, router=router, shared=shared_expert)
+    assert told.router.startswith(kernels) and shared in told.shared
+    assert told.scratch_bytes > briskmoe.explain(experts, tokens, 3).scratch_bytes
+    with pytest.raises(ValueError, match="top_k: got 3 with a router"):
+        briskmoe.explain(experts, tokens, 3, router=router)
 
 
 def test_parts_that_do_not_fit_are_refused():

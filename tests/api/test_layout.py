@@ -7,7 +7,6 @@ import pytest
 
 import briskmoe
 from briskmoe.kernels import runtime
-from briskmoe.kernels.families import FAMILIES
 
 ROOT = Path(briskmoe.__file__).parent
 # Each imports only from those before it. The public modules are "top".
@@ -49,10 +48,10 @@ def test_compiled_kernels_are_keyed_by_all_that_kernels_may_import(file, monkeyp
     assert runtime.source_digest.__wrapped__() != before
 
 
-def test_only_the_list_of_families_names_one():
+def test_only_the_registry_imports_a_backend():
     users = {
         user
         for user, used in imports()
-        if used[0] == "kernels" and used[1] in FAMILIES and user[:2] != used[:2]
+        if used[0] == "kernels" and used[1] in ("nvidia", "cdna", "portable") and user[:2] != used[:2]
     }
-    assert users == {("kernels", "families")}
+    assert users == {("kernels", "schedules")}

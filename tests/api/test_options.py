@@ -142,11 +142,11 @@ def test_explain_names_the_plan_that_runs(kernel_device, monkeypatch):
     model = random_model("fp8_channel", 8, 256, 128)
     experts, plans = experts_of(model, device=kernel_device), []
 
-    def schedule_of(layer, call, plan, target):
+    def launcher_of(layer, call, plan, target):
         plans.append(plan)
         return lambda layer, batch: None
 
-    monkeypatch.setattr(briskmoe.calls.dispatch, "schedule_of", schedule_of)
+    monkeypatch.setattr(briskmoe.calls.dispatch, "launcher_of", launcher_of)
     monkeypatch.setattr(briskmoe.calls.dispatch, "_replays", {})
     for tokens, options in [
         (1, {}),

@@ -11,7 +11,7 @@ import torch
 from briskmoe import Activation, Experts, LinearWeight
 from briskmoe.calls import dispatch
 from briskmoe.kernels import packing
-from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
 from briskmoe.specs import ARCHITECTURES
 from support.layers import STORAGES, random_inputs, random_model
 from support.public import arguments_of, assert_same_bits, experts_of, run

@@ -7,8 +7,8 @@ import torch
 
 from briskmoe.activation import Activation
 from briskmoe.kernels.cdna import schedules
-from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.operands import Layer, PackedStack
+from briskmoe.kernels.ops.sort import sort_slots
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import CallSpec
 from support.layers import random_inputs, random_model

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from briskmoe.kernels import packing
+from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.operands import Batch, Layer
-from briskmoe.kernels.portable.layout import NAME as ROWS
 from briskmoe.plans.candidates import candidates
 from briskmoe.specs import CallSpec, LayerSpec, bucket_of
 from support import oracle
@@ -57,7 +57,7 @@ class Dense:
 
 
 def kind_of(plan):
-    return plan.family, plan.schedule, plan.up.precision, plan.up.tile.split_k > 1
+    return plan.schedule, plan.up.precision, plan.up.tile.split_k > 1
 
 
 @pytest.mark.parametrize(

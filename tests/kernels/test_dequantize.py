@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
 from briskmoe.kernels.packing import pack, unpack
 from support import lanes, oracle
 from support.layers import STORAGES, random_stack, seeded

@@ -1,19 +1,19 @@
-"""Under an expert map, Hopper's streamed GEMMs start programs only for a rank's usual share of the slots."""
+"""Under an expert map, the streamed GEMMs start programs only for a rank's usual share of the slots."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from briskmoe.kernels.hopper.limits import STREAMED
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.plans.candidates import candidates
 from briskmoe.specs import CallSpec, bucket_of
 from support.layers import random_inputs, random_model, seeded
-from support.rig import DEVICE, MAIN, Rig, first_of_each
+from support.rig import DEVICE, MAIN, NEEDS_MMA, Rig, first_of_each
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(MAIN.name != "hopper", reason="needs a Hopper GPU")]
+pytestmark = [pytest.mark.gpu, NEEDS_MMA]
 
+STREAMED = [f"mma.{name}" for name in ("direct", "small_batch_summed", "small_batch", "streamed")]
 EXPERTS, RANKS, TOKENS, TOP_K = 6, 64, 27, 3
 
 
@@ -31,8 +31,8 @@ def test_a_rank_may_get_any_share_of_the_slots(storage, schedule):
     for plan in first_of_each(plans, lambda plan: plan.up.tile.block_m):
         with recording() as launches:
             rig.launch(inputs.to(DEVICE), inputs.x.to(DEVICE), plan)
-        lines = [launch.grid[1] for launch in launches if launch.variant.name == "_by_expert"]
-        assert max(lines) < TOKENS * TOP_K / 8, "fewer than there are groups, so that programs go on"
+        heights = [launch.grid[1] for launch in launches if launch.variant.name == "_decode"]
+        assert max(heights) < TOKENS * TOP_K / 8, "fewer than there are tiles, so that programs go on"
 
         for share in (1, 0.5, 0.05, 0):
             is_remote = torch.rand(TOKENS, TOP_K, **seeded(1)) >= share

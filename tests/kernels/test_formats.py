@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from briskmoe.kernels.hopper.limits import PIPELINED_BLOCK_M
+from briskmoe.kernels.nvidia.wgmma.limits import BLOCK_MS
+from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, CallSpec
 from support.layers import STORAGES, random_inputs, random_model
-from support.rig import BACKENDS, MAIN, ON_GPU, Rig, case, cases, first_of_each, precisions_of
+from support.rig import BACKENDS, MAIN, NEEDS_WGMMA, ON_GPU, Rig, case, cases, first_of_each, precisions_of
 
 TOKENS = {DIRECT: 2, SMALL_BATCH: 19, GROUPED: 70}
 
@@ -42,7 +43,7 @@ def test_every_precision_that_a_plan_offers(backend, storage, path):
 def test_mxfp4_activations(backend):
     rig, inputs = ragged(backend, "mxfp4", GROUPED)
     plan = rig.plan(inputs, GROUPED, "a4")
-    if plan.family != "hopper":
+    if backend.name != "nvidia":
         assert precisions_of(plan) == ("a4", "a4")
     rig.check(inputs, plan)
 
@@ -77,8 +78,8 @@ def test_the_extremes_of_the_candidate_tiles(backend, storage, path):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(MAIN.name != "hopper", reason="needs a Hopper GPU")
-@pytest.mark.parametrize("tokens", [8, *PIPELINED_BLOCK_M[2:]])
+@NEEDS_WGMMA
+@pytest.mark.parametrize("tokens", [8, *BLOCK_MS[2:]])
 @pytest.mark.parametrize(
     ("storage", "inter", "precision"),
     [("fp8_channel", 128, "a16"), ("int4_group", 256, "a16"), ("mxfp4", 128, "a8")],
@@ -96,11 +97,11 @@ def test_every_width_of_a_grouped_tile(storage, inter, precision, tokens):
 
 
 UNSUGGESTED = [
-    ("fp8_block", "hopper.direct/a16-96x1x128w4s3k2/a16-64x1x128w2s3k1"),
-    ("mxfp4", "hopper.small_batch/a16-48x2x128w1s5k1/a16-32x2x128w16s1k8"),
-    ("bf16", "hopper.small_batch_summed/a16-32x8x128w8s1k8/a16-32x1x256w8s2k4"),
-    ("int4_group", "hopper.streamed/a16-128x8x128w8s2k2/a16-16x8x128w1s1k1"),
-    ("mxfp4", "hopper.pipelined/a16-256x16x128w4s3k1/a8-256x16x128w4s3k1"),
+    ("fp8_block", "mma.direct/a16-96x1x128w4s3k2/a16-64x1x128w2s3k1"),
+    ("mxfp4", "mma.small_batch/a16-48x2x128w1s5k1/a16-32x2x128w16s1k8"),
+    ("bf16", "mma.small_batch_summed/a16-32x8x128w8s1k8/a16-32x1x256w8s2k4"),
+    ("int4_group", "mma.streamed/a16-128x8x128w8s2k2/a16-16x8x128w1s1k1"),
+    ("mxfp4", "wgmma.pipelined/a16-256x16x128w4s3k1/a8-256x16x128w4s3k1"),
     ("fp8_channel", "portable.grouped/a16-256x32x64w8s1k3/a8-32x32x128w2s2k2"),
     ("nvfp4", "portable.small_batch/a16-32x32x64w1s3k1/a16-256x16x64w4s1k2/atomic"),
 ]
@@ -112,7 +113,8 @@ UNSUGGESTED = [
         case(each, storage, name)
         for each in BACKENDS[:2]
         for storage, name in UNSUGGESTED
-        if name.startswith("portable" if each.portable else each.name)
+        if name.startswith("portable") == each.portable
+        and each.target.has(SCHEDULES[name.partition("/")[0]].features)
     ],
 )
 def test_legal_plans_that_no_rule_suggests(backend, storage, name):

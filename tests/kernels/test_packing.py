@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from briskmoe.kernels.cdna.layout import NAME as MFMA
-from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.mfma import NAME as MFMA
+from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.packing import layout_for, pack, unpack
-from briskmoe.kernels.portable.layout import NAME as ROWS
 from support import oracle
 from support.layers import FN, FNUZ, STORAGES, legal_size, map_tensors, random_stack
 

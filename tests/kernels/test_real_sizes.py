@@ -7,10 +7,10 @@ import torch
 from filelock import FileLock
 
 from briskmoe.activation import Activation
-from briskmoe.kernels.common.chunking import scratch_bytes
-from briskmoe.kernels.families import FAMILIES
 from briskmoe.kernels.operands import Routing
+from briskmoe.kernels.ops.chunking import scratch_bytes
 from briskmoe.kernels.runtime.launch import recording
+from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, SMALL_BATCH, CallSpec
 from support import oracle
 from support.layers import map_tensors, random_inputs, random_model, seeded
@@ -81,7 +81,7 @@ def test_long_batches_fit_their_scratch_and_reach_the_last_token(backend, one_at
         plan, out = rig.plans(inputs)[0], torch.full_like(inputs.x, float("nan"))
         call = CallSpec(BUCKETS[-1], 8)
         promised = scratch_bytes(
-            call, plan, FAMILIES[plan.family].bytes_per_token(rig.spec, call, plan), tokens
+            call, plan, SCHEDULES[plan.schedule].bytes_per_token(rig.spec, call, plan), tokens
         )
         torch.cuda.reset_peak_memory_stats()
         rig.launch(inputs, out, plan)

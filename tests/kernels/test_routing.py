@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from briskmoe.kernels.families import BLOCK_FAMILIES
-from briskmoe.specs import RoutingRule
+from briskmoe.kernels.routers import router_plan
+from briskmoe.specs import BlockSpec, CallSpec, RoutingRule
 from support import oracle
 from support.layers import seeded
-from support.rig import DEVICE, MAIN, ON_GPU, route_with_kernel
+from support.rig import DEVICE, MAIN, NEEDS_MMA, ON_GPU, route_with_kernel
 
 pytestmark = [pytest.mark.gpu] * ON_GPU
 
@@ -57,6 +57,7 @@ def test_ties_go_to_the_lower_id(name):
 
 
 @pytest.mark.gpu
+@NEEDS_MMA
 @pytest.mark.parametrize(
     ("experts", "biased", "rule"),
     [
@@ -68,8 +69,9 @@ def test_ties_go_to_the_lower_id(name):
     ],
 )
 def test_a_thread_for_each_expert_chooses_as_one_warp_does(experts, biased, rule):
-    if not (faster := BLOCK_FAMILIES["hopper"].top_k(rule, experts, 64, MAIN.target)):
-        pytest.skip("the kernel is Hopper's")
+    from briskmoe.kernels.nvidia.mma.top_k import run_route as faster
+
+    assert router_plan(BlockSpec(rule, experts, (None,)), CallSpec(64), MAIN.target).top_k == "mma.top_k"
     logits = torch.randn(64, experts, **seeded(0))
     logits[:32] = logits[:32].round()  # many ties
     logits[0], logits[1], logits[2], logits[3] = 0, torch.nan, -torch.inf, torch.inf

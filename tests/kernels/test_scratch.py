@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import briskmoe
-from briskmoe.kernels.common import chunking
-from briskmoe.kernels.families import schedule_of
-from briskmoe.kernels.hopper import limits
+from briskmoe.kernels.nvidia import slabs as slabbing
+from briskmoe.kernels.ops import chunking
+from briskmoe.kernels.schedules import launcher_of
 from briskmoe.plans.choice import choose
 from briskmoe.plans.scratch import scratch_bytes
 from briskmoe.plans.shape import Shape
@@ -14,7 +14,7 @@ from briskmoe.specs import ARCHITECTURES, BUCKETS, GROUPED, bucket_of
 from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from support.layers import random_inputs, random_model
-from support.rig import MAIN, Rig, cases, same_bits
+from support.rig import MAIN, NEEDS_MMA, Rig, cases, same_bits
 from support.tuning_helpers import problem
 
 
@@ -27,11 +27,11 @@ def planned(preset, arch, bucket):
 def cut(monkeypatch):
     def force(tokens, slabs=1):
         monkeypatch.setattr(chunking, "chunk_tokens", lambda *_: tokens)
-        monkeypatch.setattr(limits, "slab_count", lambda *_: slabs)
-        schedule_of.cache_clear()
+        monkeypatch.setattr(slabbing, "slab_count", lambda *_: slabs)
+        launcher_of.cache_clear()
 
     yield force
-    schedule_of.cache_clear()
+    launcher_of.cache_clear()
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80", "gfx942"])
@@ -60,7 +60,7 @@ def test_a_call_takes_the_memory_that_explain_gives():
 @pytest.mark.parametrize(("tokens", "slabs"), [(8192, 1), (16384, 2)])
 def test_slabs_are_used_where_they_save_a_chunk(tokens, slabs):
     call = planned("glm5-fp8", "sm_90", tokens)
-    assert limits.slab_count(*call) == slabs
+    assert slabbing.slab_count(*call) == slabs
     assert chunking.chunk_tokens(call[1], chunking.bytes_per_token(*call, slabs)) == tokens
 
 
@@ -75,7 +75,7 @@ def test_uneven_chunks_give_the_bits_of_one_call(backend, storage, path, cut):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(MAIN.name != "hopper", reason="only Hopper's pipelined GEMM has slabs")
+@NEEDS_MMA
 @pytest.mark.parametrize(
     "storage",
     [pytest.param("mxfp4", marks=pytest.mark.sanitizer), "fp8_channel", "fp8_block", "int4_group", "bf16"],

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from briskmoe.kernels.common.sort import sort_slots
 from briskmoe.kernels.operands import Routing
+from briskmoe.kernels.ops.sort import sort_slots
 from support.layers import seeded
 from support.rig import DEVICE, MAIN, case
 

@@ -1,4 +1,4 @@
-"""Hopper's wide streamed tiles, where neither the steps nor the fragments come out even among the warps."""
+"""Wide streamed tiles, where neither the steps nor the fragments come out even among the warps."""
 
 import pytest
 import torch
@@ -7,9 +7,9 @@ from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import GROUPED, CallSpec
 from support.lanes import IN_FRAGMENTS
 from support.layers import STORAGES, random_inputs, random_model
-from support.rig import MAIN, Rig
+from support.rig import MAIN, NEEDS_MMA, Rig
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(MAIN.name != "hopper", reason="needs a Hopper GPU")]
+pytestmark = [pytest.mark.gpu, NEEDS_MMA]
 
 COUNTS = 1, 8, 9, 16, 17, 40  # of each expert's slots
 
@@ -23,7 +23,7 @@ def crowded(storage):
 
 
 def streamed(rig, tokens):
-    name = f"hopper.streamed/a16-64x{tokens}x128w4s1k4/a16-96x{tokens}x128w4s2k2"
+    name = f"mma.streamed/a16-64x{tokens}x128w4s1k4/a16-96x{tokens}x128w4s2k2"
     return legal_plan(name, rig.spec, CallSpec(128), MAIN.target)
 
 
@@ -53,6 +53,6 @@ def test_each_int4_group_gets_its_own_half_of_a_word_of_scales(group, scale_dtyp
     options = dict(format="int4_group", group=group, scale_dtype=scale_dtype, zero_points=zero_points)
     monkeypatch.setitem(STORAGES, "int4_group", options)
     rig, inputs = crowded("int4_group")
-    pipelined = next(plan for plan in rig.plans(inputs, GROUPED) if plan.schedule == "pipelined")
+    pipelined = next(plan for plan in rig.plans(inputs, GROUPED) if plan.up.tile.block_m > 16)
     for plan in (streamed(rig, 8), pipelined):
         rig.check(inputs, plan)

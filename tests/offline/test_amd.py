@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from briskmoe.formats.registry import FORMATS
-from briskmoe.kernels.common.slots import tile_of_turn
+from briskmoe.kernels.ops.slots import tile_of_turn
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.shape import Shape
 from briskmoe.specs import ARCHITECTURES, BUCKETS
@@ -36,8 +36,10 @@ def test_every_wave_has_work_of_its_own(arch):
     for format, bucket in itertools.product(FORMATS, BUCKETS):
         plans = candidates(*problem(Shape(format, 6144, 512, 257, 9, "a8"), bucket, target), target)
         assert plans
-        for family, tile in {(plan.family, stage.tile) for plan in plans for stage in plan.stages}:
-            parts = tile.split_k if family == "cdna" else 1  # the portable kernels split among programs
+        for schedule, tile in {(plan.schedule, stage.tile) for plan in plans for stage in plan.stages}:
+            parts = (
+                tile.split_k if schedule.startswith("cdna.") else 1
+            )  # the portable kernels split among programs
             assert parts * tile.block_n * tile.block_m >= 16 * 16 * tile.warps
 
 

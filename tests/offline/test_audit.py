@@ -2,7 +2,7 @@
 
 import pytest
 
-from briskmoe.kernels.hopper.audit import faults
+from briskmoe.kernels.nvidia.wgmma.audit import faults
 
 PRODUCT = "HGMMA.64x16x16.F32.BF16 R24, R88, gdesc[UR4], R24, gsb0"
 DESCRIPTOR = "UIADD3.X UR7, UR4, 0x40000040, URZ, UP0, !UPT"

@@ -10,5 +10,5 @@ def test_a_replay_asks_the_driver_for_the_same_launches(child_env):
     for name, (sizes, launches) in replayed.items():
         assert launches == worked_out[name][1]
         assert all(size >= needed for size, needed in zip(sizes, worked_out[name][0], strict=True))
-        assert {"x", "ids", "operand 0"} <= {*launches[0][2], *launches[1][2]}
+        assert {"x", "ids", "operand 0"} <= {value for launch in launches[:3] for value in launch[2]}
         assert "result" in launches[-1][2]

@@ -37,19 +37,20 @@ def test_an_unseen_shape_gets_the_rules_first_choice(shipped):
     assert origin.startswith("rules")
 
 
-@pytest.mark.parametrize(
-    ("shape", "arch", "path"),
-    [
-        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "sm_90", "small_batch"),
-        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "sm_89", "grouped"),
-        (Shape("fp8_block", 1024, 512, 32, 8, expert_ranks=8), "gfx942", "grouped"),
-        (Shape("unquantized", 1024, 512, 8, 2), "sm_90", "grouped"),
-        (Shape("unquantized", 1024, 512, 8, 2), "sm_89", "small_batch"),
-    ],
-)
-def test_each_family_says_when_a_short_batch_is_sorted(shape, arch, path):
-    target = ARCHITECTURES[arch]
-    assert choose(*problem(shape, 32, target), target).plan.path == path
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_one_token_is_never_sorted_and_a_long_batch_always(arch):
+    target, shape = ARCHITECTURES[arch], Shape("fp8_block", 4096, 512, 128, 8)
+    paths = [choose(*problem(shape, bucket, target), target).plan.path for bucket in (1, 128)]
+    assert paths == ["direct", "grouped"]
+
+
+def test_kernels_that_start_programs_for_other_ranks_slots_sort_sooner():
+    target, shape = ARCHITECTURES["gfx942"], Shape("fp8_block", 1024, 512, 32, 8)
+    shapes = shape, replace(shape, expert_ranks=8)
+    assert [choose(*problem(each, 32, target), target).plan.path for each in shapes] == [
+        "small_batch",
+        "grouped",
+    ]
 
 
 def test_another_card_of_the_architecture_borrows(shipped):

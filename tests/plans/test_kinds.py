@@ -100,4 +100,4 @@ def test_a_shape_list_names_the_fields_that_a_kind_cannot_have(tmp_path):
 def test_batched_buckets_stop_at_what_fits_unless_they_are_asked_for(tokens, largest, capsys):
     assert main(["info", "--arch", "sm_90", "--preset", "dsv3-ep8", "--batched", *tokens]) == 0
     text = capsys.readouterr().out
-    assert "E=32 a8 batched" in text and f" {largest} tokens  hopper.batched/" in text.splitlines()[-1]
+    assert "E=32 a8 batched" in text and f" {largest} tokens  wgmma.batched/" in text.splitlines()[-1]

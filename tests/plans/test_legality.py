@@ -1,4 +1,4 @@
-"""A plan is legal if its family can run it, wherever the rules rank it."""
+"""A plan is legal if its schedule can run it, wherever the rules rank it."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from briskmoe.formats.registry import FORMATS, LINEAR_FORMATS
-from briskmoe.kernels.hopper import rules
+from briskmoe.kernels.nvidia.mma import tiles
 from briskmoe.kernels.operands import Batch
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import legal_plan
@@ -34,7 +34,7 @@ def test_every_suggestion_is_legal_under_its_own_name(arch):
 def test_changing_the_rules_makes_no_plan_illegal(monkeypatch):
     layer, call = problem(LAYER, 512)
     before = candidates.__wrapped__(layer, call, H100)
-    monkeypatch.setattr(rules, "_TILE_OVERHEAD", -20)
+    monkeypatch.setattr(tiles, "_WIDE", tiles._WIDE[:1])
     dropped = set(before) - set(candidates.__wrapped__(layer, call, H100))
     assert dropped and all(legal_plan(plan.name, layer, call, H100) == plan for plan in dropped)
 
@@ -42,13 +42,13 @@ def test_changing_the_rules_makes_no_plan_illegal(monkeypatch):
 @pytest.mark.parametrize(
     ("old", "stages", "new"),
     [
-        ("grouped/{}", PIPELINED, "hopper.pipelined"),
-        ("grouped/{}", "a16-16x8x128w4s2k4/a16-128x8x128w4s1k1", "hopper.streamed"),
-        ("direct/{}", "a16-16x1x128w4s2k4/a16-16x1x256w4s2k4", "hopper.direct"),
-        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-128x8x128w4s1k1", "hopper.small_batch"),
-        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-16x1x256w4s2k4", "hopper.small_batch_summed"),
-        ("hopper.pipelined/{}/int8", "a8-256x64x128w4s5k1/a8-256x64x128w4s4k1", "hopper.pipelined"),
-        ("hopper.pipelined/{}/atomic", PIPELINED, "hopper.pipelined"),
+        ("grouped/{}", PIPELINED, "wgmma.pipelined"),
+        ("grouped/{}", "a16-16x8x128w4s2k4/a16-128x8x128w4s1k1", "mma.streamed"),
+        ("direct/{}", "a16-16x1x128w4s2k4/a16-16x1x256w4s2k4", "mma.direct"),
+        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-128x8x128w4s1k1", "mma.small_batch"),
+        ("small_batch/{}", "a16-16x2x128w4s2k4/a16-16x1x256w4s2k4", "mma.small_batch_summed"),
+        ("hopper.pipelined/{}/int8", "a8-256x64x128w4s5k1/a8-256x64x128w4s4k1", "wgmma.pipelined"),
+        ("hopper.pipelined/{}/atomic", PIPELINED, "wgmma.pipelined"),
     ],
 )
 def test_an_earlier_releases_name_is_translated_as_its_row_is_read(old, stages, new, tmp_path):
@@ -63,16 +63,16 @@ def test_an_earlier_releases_name_is_translated_as_its_row_is_read(old, stages, 
 @pytest.mark.parametrize(
     ("name", "options", "reason"),
     [
-        (f"hopper.pipelined/{PIPELINED}", dict(precision="a16"), "rounds activations"),
-        (f"hopper.pipelined/{PIPELINED}/atomic", {}, "no fixed order"),
-        (f"hopper.pipelined/{PIPELINED.replace('s5', 's9')}", {}, "fewer stages"),
-        (f"hopper.pipelined/{PIPELINED.replace('x64x', 'x32x', 1)}", {}, "one block_m"),
-        (f"hopper.pipelined/{PIPELINED}", dict(path="direct"), "path cannot serve"),
-        ("hopper.direct/a16-16x1x128w4s2k4/a16-16x1x384w4s2k4", {}, "divides K"),
-        ("hopper.direct/a16-16x1x128w4s2k8/a16-16x1x128w4s2k4", {}, "split_k ≤ warps"),
-        ("portable.grouped/a16-64x16x128w4s2k1/a16-64x16x128w4s2k1", {}, "packed for another family"),
-        (f"hopper.unknown/{PIPELINED}", {}, "no family has"),
-        ("hopper.pipelined/a8-256x64x128w4s5k1", {}, "expected 2 stages"),
+        (f"wgmma.pipelined/{PIPELINED}", dict(precision="a16"), "rounds activations"),
+        (f"wgmma.pipelined/{PIPELINED}/atomic", {}, "no fixed order"),
+        (f"wgmma.pipelined/{PIPELINED.replace('s5', 's9')}", {}, "fewer stages"),
+        (f"wgmma.pipelined/{PIPELINED.replace('x64x', 'x32x', 1)}", {}, "one block_m"),
+        (f"wgmma.pipelined/{PIPELINED}", dict(path="direct"), "path cannot serve"),
+        ("mma.direct/a16-16x1x128w4s2k4/a16-16x1x384w4s2k4", {}, "divides K"),
+        ("mma.direct/a16-16x1x128w4s2k8/a16-16x1x128w4s2k4", {}, "split_k ≤ warps"),
+        ("portable.grouped/a16-64x16x128w4s2k1/a16-64x16x128w4s2k1", {}, "packed as fragments"),
+        (f"wgmma.unknown/{PIPELINED}", {}, "no schedule"),
+        ("wgmma.pipelined/a8-256x64x128w4s5k1", {}, "expected 2 stages"),
     ],
 )
 def test_an_illegal_plan_is_refused_with_its_reason(name, options, reason):

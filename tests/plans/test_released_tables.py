@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from briskmoe.kernels.cdna.layout import NAME as MFMA
+from briskmoe.kernels.layouts.mfma import NAME as MFMA
 from briskmoe.plans.choice import choose
 from briskmoe.plans.table_file import read_table
 from briskmoe.plans.tables import load_tables
@@ -46,5 +46,5 @@ def test_rows_for_layers_that_changed_family_give_way_to_the_rules(shipped):
         for row in rows:
             target = replace(ARCHITECTURES[row.arch], card=row.card)
             choice = choose(*problem(row.shape, row.bucket, target), target)
-            assert choice.plan.family == "cdna" and choice.origin.startswith("rules")
+            assert choice.plan.schedule.startswith("cdna.") and choice.origin.startswith("rules")
     assert len(warnings) == 1 and {row.arch for row in rows} == {"gfx942", "gfx950"}

@@ -10,7 +10,7 @@ from briskmoe.kernels.operands import on_meta
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.tools import synthetic
 from briskmoe.tools.synthetic import meta_layer
-from support.tuning_helpers import layouts_of
+from support.tuning_helpers import layouts_of, run_helper
 
 SHAPES = [
     *(Shape(format, 256, 128, 2, 2) for format in FORMATS),
@@ -32,3 +32,8 @@ def test_a_shape_is_packed_as_the_public_constructors_pack_it(shape, arch, monke
     monkeypatch.setattr(packing, "layout_for", layouts_of(arch))
     real = copy.deepcopy(synthetic.random_weights(shape, "cpu"))  # goes through from_quantized
     assert traits(on_meta(real._layer)) == traits(meta_layer(shape, arch))
+
+
+def test_a_prebuild_holds_every_kernel_of_a_block(tmp_path, child_env):
+    built, launched = run_helper("prebuilt_block", str(tmp_path), env=child_env)
+    assert any("with_shared" in key for key in launched) and set(launched) <= set(built)

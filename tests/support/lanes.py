@@ -5,7 +5,8 @@ import itertools
 import torch
 from triton.experimental.gluon import language as gl
 
-from briskmoe.kernels.hopper import dequantize, layout, ptx
+from briskmoe.kernels.layouts import fragments as layout
+from briskmoe.kernels.nvidia import dequantize, ptx
 from briskmoe.kernels.packing import layout_for
 from support.layers import STORAGES, random_stack
 

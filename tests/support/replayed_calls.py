@@ -25,6 +25,19 @@ def parallel(entries):
     return lambda x: dict(expert_map=torch.arange(entries), row_count=torch.tensor([1], dtype=torch.int32))
 
 
+def block(shared):
+    return lambda x: dict(
+        router=x.new_ones(8, 128), shared=shared and synthetic.random_weights(shared, "cpu")
+    )
+
+
+def call(experts, x, weights, ids, router=None, **options):
+    """The result, after the routing if the call makes that."""
+    if router is None:
+        return [briskmoe.fused_moe(x, experts, weights, ids, **options)]
+    return briskmoe.moe_block(x, briskmoe.Router(router, 2), experts, **options, return_routing=True)[::-1]
+
+
 # Neighbours differ in one thing that a replay depends on.
 CASES = {
     "one token": (PLAIN, 1, lambda x: dict(path="direct")),
@@ -35,6 +48,8 @@ CASES = {
     "longer map": (BIASED, 5, parallel(24)),
     "FP8 input": (PLAIN, 2, lambda x: dict(x=x.to(torch.float8_e4m3fn), x_scale=torch.ones(2, 1))),
     "portable": (PORTABLE, 1, lambda x: {}),
+    "block": (PLAIN, 1, block(None)),
+    "block with a shared expert": (PLAIN, 1, block(replace(PLAIN, experts=1, top_k=1))),
 }
 
 
@@ -58,8 +73,10 @@ def launches(shape, tokens, options):
     arguments = dict(x=x, weights=weights, ids=ids) | options(x)
     idle_driver.launched.clear()
     with Allocations() as allocations:
-        result = briskmoe.fused_moe(experts=experts, **arguments)
-    named = {f"operand {index}": t for index, t in enumerate(experts._operands)} | arguments
+        *routing, result = call(experts, **arguments)
+    operands = experts._operands + (arguments["shared"]._operands if arguments.get("shared") else [])
+    named = {f"operand {index}": t for index, t in enumerate(operands)} | arguments
+    named |= dict(zip(("ids", "weights"), routing))
     names = {t.data_ptr(): name for name, t in (named | {"result": result}).items() if torch.is_tensor(t)}
     names.pop(0, None)
     # Scratch is numbered in the order of its first use, and reaches to the next buffer of its allocation.

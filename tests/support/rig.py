@@ -9,15 +9,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from briskmoe.kernels import packing
-from briskmoe.kernels.cdna.layout import NAME as MFMA
-from briskmoe.kernels.common.router import run_route
-from briskmoe.kernels.families import schedule_of
-from briskmoe.kernels.hopper.layout import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
+from briskmoe.kernels.layouts.mfma import NAME as MFMA
+from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.operands import Batch, Layer
-from briskmoe.kernels.portable.layout import NAME as ROWS
+from briskmoe.kernels.ops.top_k import run_route
+from briskmoe.kernels.schedules import launcher_of
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import why_not
-from briskmoe.specs import ARCHITECTURES, PATHS, CallSpec, LayerSpec, Target, bucket_of, target_of
+from briskmoe.specs import ARCHITECTURES, PATHS, CallSpec, Feature, LayerSpec, Target, bucket_of, target_of
 from support import oracle, simulated
 
 ON_GPU = torch.cuda.is_available()
@@ -59,12 +59,13 @@ def _backends():
         targets = [dataclasses.replace(ARCHITECTURES[a], sm_count=6) for a in ("sm_90", "gfx942", "gfx950")]
         return [Backend(f"interpreted_{target.arch}", target, True) for target in targets]
     target = target_of(torch.device("cuda", 0))
-    own = {"sm_90": ["hopper"], "gfx942": ["cdna"], "gfx950": ["cdna"]}.get(target.arch, [])
-    return [*(Backend(name, target, False) for name in own), Backend("portable", target, True)]
+    return [Backend("cdna" if target.is_amd else "nvidia", target, False), Backend("portable", target, True)]
 
 
 BACKENDS = _backends()
 MAIN = BACKENDS[0]
+NEEDS_MMA = pytest.mark.skipif(MAIN.name != "nvidia", reason="needs an NVIDIA GPU")
+NEEDS_WGMMA = pytest.mark.skipif(MAIN.portable or not MAIN.target.has(Feature.WGMMA), reason="needs wgmma")
 
 
 def case(backend, *values, marks=()):
@@ -114,7 +115,7 @@ def run_plan(layer, batch, plan, target):
     if batch.x_scale is not None:
         batch = batch._replace(x_scale=batch.x_scale.expand(len(batch.x), -1).contiguous())
     assert why_not(layer.spec, call_of(batch), plan, target) is None
-    schedule_of(layer.spec, call_of(batch), plan, target)(layer, batch)
+    launcher_of(layer.spec, call_of(batch), plan, target)(layer, batch)
 
 
 def same_bits(a, b):

@@ -11,18 +11,29 @@ from dataclasses import replace
 import torch
 
 from briskmoe.activation import Activation
-from briskmoe.calls.block import fused_launches
+from briskmoe.calls.dispatch import launches_of
 from briskmoe.formats.registry import FORMATS
-from briskmoe.kernels.common.router_gemm import router_logits
-from briskmoe.kernels.families import FAMILIES
+from briskmoe.kernels.operands import Block, RouterTensors
+from briskmoe.kernels.ops.router_gemm import router_logits
 from briskmoe.kernels.runtime.binaries import resources_of
 from briskmoe.kernels.runtime.compiler import dump_cubin
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.kernels.runtime.workers import describe
 from briskmoe.plans.candidates import candidates
+from briskmoe.plans.choice import usable_plan
 from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.shape import DENSE, Shape
-from briskmoe.specs import ARCHITECTURES, BATCHED, BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, RoutingRule
+from briskmoe.specs import (
+    ARCHITECTURES,
+    BATCHED,
+    BUCKETS,
+    DIRECT,
+    GROUPED,
+    PATHS,
+    SMALL_BATCH,
+    BlockSpec,
+    RoutingRule,
+)
 from briskmoe.tools.calls import LayerCall, router_launches
 from briskmoe.tools.synthetic import meta_layer
 from support.tuning_helpers import problem
@@ -55,22 +66,20 @@ def router_gemms(target):
 
 def block(target, routed):
     """With a gated shared expert of another format."""
-    shared = Shape("mxfp4", 6144, 1024, 1, 1)
-    layers, call = [meta_layer(each, target.arch) for each in (routed, shared)], routed.call(1)
-    x, weight = (torch.empty(rows, 6144, dtype=torch.bfloat16, device="meta") for rows in (1, 256))
-    with recording() as recorded:
-        FAMILIES["hopper"].router_gemm(x, weight, target)(x, weight, weight[0], target)
-        rule, logits = RoutingRule(8, "sigmoid", 8, 4), torch.empty(1, 256, device="meta")
-        routed_to = logits[:, :8], logits[:, :8].int()
-        FAMILIES["hopper"].top_k(rule, 256, 1, target)(logits, logits[0], *routed_to, rule, target)
-    return recorded + fused_launches(*layers, call, candidates(layers[0].spec, call, target)[0], target)[2:]
+    layer, call = problem(routed, 1, target)
+    shared = meta_layer(Shape("mxfp4", 6144, 1024, 1, 1), target.arch)
+    dtypes = torch.bfloat16, torch.float32, None, torch.bfloat16
+    call = call._replace(block=BlockSpec(RoutingRule(8, "sigmoid", 8, 4), 256, dtypes, shared.spec))
+    plan = usable_plan(candidates(layer, call, target)[0].name, layer, call, target)
+    model = Block(meta_layer(routed, target.arch), RouterTensors.of_spec(call.block, 6144), shared)
+    return launches_of(model, call, plan, target)
 
 
 def fullest(target):
     """The tile whose stages leave the least shared memory."""
     shape = replace(LAYER, format="fp8_block", element="", scale_dtype="")
     layer, call = problem(shape, 512, target)
-    plan = legal_plan("hopper.pipelined/a8-256x32x128w4s5k1/a16-256x32x128w4s5k1", layer, call, target)
+    plan = legal_plan("wgmma.pipelined/a8-256x32x128w4s5k1/a16-256x32x128w4s5k1", layer, call, target)
     return [launch for launch in LayerCall(shape, call, plan, target).launches() if role_of(launch) == "down"]
 
 

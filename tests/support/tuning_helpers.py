@@ -15,7 +15,7 @@ from briskmoe.plans.candidates import candidates
 from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import ARCHITECTURES
-from briskmoe.tools.synthetic import meta_layer
+from briskmoe.tools.synthetic import call_of, meta_layer
 
 SMALL = Shape("fp8_channel", 256, 128, experts=8, top_k=2)
 H100 = replace(ARCHITECTURES["sm_90"], card="NVIDIA H100 80GB HBM3")
@@ -24,7 +24,7 @@ H200 = replace(H100, card="NVIDIA H200")
 
 def problem(shape=SMALL, bucket=4, target=H100, **options):
     """The specs of the layer and of the call."""
-    return meta_layer(shape, target.arch).spec, shape.call(bucket)._replace(**options)
+    return meta_layer(shape, target.arch).spec, call_of(shape, bucket, target.arch)._replace(**options)
 
 
 def row(rank, shape=SMALL, bucket=4, target=H100, us=10.0):

@@ -50,7 +50,7 @@ def test_a_wrong_result_is_caught(damage, message, monkeypatch):
     def schedule(layer, batch):
         damage(batch.out.copy_(subject.exact[: len(batch.out)]))
 
-    monkeypatch.setattr(benchmark, "schedule_of", lambda *_: schedule)
+    monkeypatch.setattr(benchmark, "launcher_of", lambda *_: schedule)
     with pytest.raises(benchmark.WrongResult, match=message):
         subject.time(64, plan)
 
@@ -78,7 +78,7 @@ def test_a_batched_plan_must_get_each_counted_row_right_and_no_other(lost_rows, 
         seen.append(batch.counts.float())
 
     monkeypatch.setattr(benchmark, "ROUNDS", 1)
-    monkeypatch.setattr(benchmark, "schedule_of", lambda *_: schedule)
+    monkeypatch.setattr(benchmark, "launcher_of", lambda *_: schedule)
     if lost_rows:
         with pytest.raises(benchmark.WrongResult, match="a row is off by nan"):
             subject.time(16, plan)

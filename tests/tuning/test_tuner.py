@@ -10,7 +10,7 @@ from briskmoe.cli import tune
 from briskmoe.cli.main import main
 from briskmoe.plans.candidates import candidates, give_same_bits
 from briskmoe.plans.choice import choose
-from briskmoe.plans.shape import INVARIANT, MOE
+from briskmoe.plans.shape import BLOCK, INVARIANT, MOE
 from briskmoe.plans.table_file import Row, read_table, write_table
 from briskmoe.specs import ARCHITECTURES, BATCHED
 from briskmoe.tools.tuning import search
@@ -158,14 +158,15 @@ def test_each_kind_of_call_gets_rows_of_its_own_and_takes_them(tune_command, tmp
     table = tmp_path / "tuned.csv"
     assert tune_command(table) == 0
     ordinary = read_table(table)
-    assert tune_command(table, "--batch-invariant", "--batched", "--candidates", "16") == 0
-    assert "6 rows to tune, 3 already" in capsys.readouterr().out
+    assert tune_command(table, "--batch-invariant", "--batched", "--block", "64", "--candidates", "16") == 0
+    assert "9 rows to tune, 3 already" in capsys.readouterr().out
     assert main(["info", "--check", str(table)]) == 0
     rows = {(row.shape.kind, row.bucket): row for row in read_table(table)}
     assert [row for row in rows.values() if row.shape.kind == MOE] == ordinary
 
     briskmoe.load_tables(table)
     calls = {MOE: {}, INVARIANT: {"invariant": True}, BATCHED: {"path": BATCHED, "top_k": 1}}
+    calls[BLOCK] = {"block": problem(replace(SMALL, kind=BLOCK, shared=64))[1].block}
     for (kind, bucket), row in rows.items():
         _, name, origin = choose(*problem(SMALL, bucket, **calls[kind]), H100)
         assert (name, origin) == (row.plan, f"user table: {row.place}")

@@ -14,8 +14,8 @@ from briskmoe.calls.cpu_gemm import CpuGemm
 from briskmoe.calls.unpacking import run_in_torch
 from briskmoe.formats import reference
 from briskmoe.formats.elements import decode_scale
-from briskmoe.kernels.families import schedule_of
-from briskmoe.kernels.operands import Batch, Layer, batch_of, on_meta
+from briskmoe.kernels.operands import Batch, Block, Layer, batch_of, on_meta
+from briskmoe.kernels.schedules import launcher_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import choose
@@ -56,7 +56,7 @@ def torch_precision(layer: LayerSpec, call: CallSpec) -> str:
     return layer.up.format.served_precision(call.precision) if call.path == GROUPED else "a16"
 
 
-def moe(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
+def moe(layer: Layer | Block, given: Batch, options: CallSpec) -> torch.Tensor:
     """`given` holds the caller's tensors as they came, and may have no `out`."""
     x, weights, ids, out, x_scale, expert_map, row_count, _ = given
     x = aligned(x)
@@ -120,12 +120,12 @@ def batched(layer: Layer, given: Batch, options: CallSpec) -> torch.Tensor:
 
 
 def serves_batched(layer: LayerSpec, call: CallSpec, device: torch.device) -> bool:
-    """Whether a family has a schedule of its own for this call on the batched path."""
+    """Whether a schedule serves this call on the batched path."""
     target = target_for(device)
     return target is not None and bool(candidates(layer, call, target))
 
 
-def _run(layer: Layer, batch: Batch, options: CallSpec) -> None:
+def _run(layer: Layer | Block, batch: Batch, options: CallSpec) -> None:
     index = batch.x.get_device()
     key = layer.spec, index, batch.traits(), options  # all that the `CallSpec` is made from
     if replay := _replays.get(key):
@@ -135,34 +135,42 @@ def _run(layer: Layer, batch: Batch, options: CallSpec) -> None:
             return replay(batch + layer.tensors())
     device, tokens, call = batch.x.device, len(batch.x), batch.spec(options)
     if (target := target_for(device)) is None:
+        assert isinstance(layer, Layer)
         with float32_inference():
             precision = torch_precision(layer.spec, call)
             batch.out.copy_(run_in_torch(layer, batch, precision, call.invariant, CpuGemm))
         return
     plan = choose(layer.spec, call, target).plan
-    schedule = schedule_of(layer.spec, call, plan, target)
+    launcher = launcher_of(layer.spec, call, plan, target)
     scratch = 0 if layer.spec.is_dense else scratch_bytes(layer.spec, call, target, tokens)
     with current(device):
-        batch.x.new_empty(
-            scratch, dtype=torch.uint8
-        )  # freed at once, for the schedule's buffers to be cut from
-        schedule(layer, batch)
-        for stack, stage in zip(layer.stacks, plan.stages):
-            if stage.precision == "a8" and capturing(stack.codes):
-                captured_in_fp8.add(stack.codes.untyped_storage())
+        batch.x.new_empty(scratch, dtype=torch.uint8)  # freed at once, and then cut into the buffers
+        launcher(layer, batch)
+        if capturing(batch.x):
+            _note_fp8_weights(layer, plan)
         if plan.path in (DIRECT, SMALL_BATCH) and key not in _replays and not interpreting():
             from briskmoe.kernels.runtime.replay import replay_of
 
-            operands = on_meta(layer), Batch.of_spec(layer.spec, call, tokens)
-            _replays[key] = replay_of(schedule, *operands, scratch)
+            _replays[key] = replay_of(
+                launcher, on_meta(layer), Batch.of_spec(layer.spec, call, tokens), scratch
+            )
 
 
-def launches_of(layer: Layer, call: CallSpec, plan: Plan, target: Target) -> list[Launch]:
+def _note_fp8_weights(layer: Layer | Block, plan: Plan) -> None:
+    if isinstance(layer, Block):
+        if layer.shared and plan.block and plan.block.shared:
+            _note_fp8_weights(layer.shared, plan.block.shared)
+        layer = layer.experts
+    rounded = (stack for stack, stage in zip(layer.stacks, plan.stages) if stage.precision == "a8")
+    captured_in_fp8.update(stack.codes.untyped_storage() for stack in rounded)
+
+
+def launches_of(layer: Layer | Block, call: CallSpec, plan: Plan, target: Target) -> list[Launch]:
     """What the call would launch. It needs no GPU, and none of the layer's values."""
     from briskmoe.kernels.runtime.launch import recording
 
     with recording() as launches:
-        schedule_of(layer.spec, call, plan, target)(
+        launcher_of(layer.spec, call, plan, target)(
             on_meta(layer), Batch.of_spec(layer.spec, call, call.bucket)
         )
     return launches
@@ -174,7 +182,7 @@ def route(
     if (target := target_for(logits.device)) is None:
         with float32_inference():
             return reference.route(logits, bias, **asdict(rule))
-    from briskmoe.kernels.common.router import run_route
+    from briskmoe.kernels.ops.top_k import run_route
 
     weights, ids = empty_routing(logits, rule.top_k + rule.shared_experts)
     if len(logits):

@@ -10,9 +10,9 @@ import torch
 
 from briskmoe.activation import Activation
 from briskmoe.calls import dispatch
-from briskmoe.calls.block import RouterTensors, run_block
+from briskmoe.calls.block import block_spec, run_block
 from briskmoe.formats.registry import FORMATS
-from briskmoe.kernels.operands import Batch, Layer, PackedStack
+from briskmoe.kernels.operands import Batch, Block, Layer, PackedStack, RouterTensors
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, RoutingRule, StackSpec
 from briskmoe.specs.call import call_options
 
@@ -123,11 +123,11 @@ def moe_block(
     invariant: bool,
     rule: str,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    call = CallSpec(out_dtype=x.dtype, precision=precision, atomic=atomic, invariant=invariant)
-    calls = call, call._replace(precision=shared_precision, atomic=False)
     shared = layer_from(shared_description, shared_operands) if shared_description else None
-    layers = layer_from(description, operands), shared
-    return run_block(x, RouterTensors._make(router), rule_from(rule), layers, calls, expert_map, None)
+    block = Block(layer_from(description, operands), RouterTensors._make(router), shared)
+    spec = block_spec(block.router, rule_from(rule), shared.spec if shared else None, shared_precision)
+    options = CallSpec(out_dtype=x.dtype, precision=precision, atomic=atomic, invariant=invariant, block=spec)
+    return run_block(x, block, options, expert_map, None)
 
 
 @moe_block.register_fake

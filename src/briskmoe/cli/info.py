@@ -20,7 +20,7 @@ from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.plans.table_merge import merge_into
 from briskmoe.specs import ARCHITECTURES, Target, target_of
-from briskmoe.tools.synthetic import meta_layer
+from briskmoe.tools.synthetic import call_of, meta_layer
 from briskmoe.tools.tuning.checking import faults_of
 from briskmoe.tools.tuning.presets import PRESETS
 
@@ -98,7 +98,7 @@ def _target(arch: str | None, card: str | None) -> Target:
 def _explain(shape: Shape, buckets: list[int], target: Target, with_candidates: bool) -> list[str]:
     lines = []
     for bucket in buckets:
-        problem = meta_layer(shape, target.arch).spec, shape.call(bucket), target
+        problem = meta_layer(shape, target.arch).spec, call_of(shape, bucket, target.arch), target
         _, name, origin = choose(*problem)
         lines.append(f"{bucket:>7} tokens  {name}  ({printable(origin)})")
         if with_candidates:

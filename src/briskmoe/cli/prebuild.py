@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,11 +19,13 @@ from briskmoe.cli.compiling import (
 )
 from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from, whole_number
 from briskmoe.plans import tables
+from briskmoe.plans.shape import BLOCK, Shape
 from briskmoe.plans.table_file import NotATableError
 from briskmoe.routing import route
 from briskmoe.specs import ARCHITECTURES, BUCKETS, RoutingRule, bucket_of
 from briskmoe.tools.calls import router_launches
 from briskmoe.tools.prebuild import Contents, build
+from briskmoe.tools.synthetic import call_of
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
 
 INDEX_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in INDICES}
@@ -32,7 +34,15 @@ ROUTER_FIELDS: dict[str, Any] = {
     "bias": lambda text: {"0": False, "1": True}[text],
     **{field.name: field.type for field in dataclasses.fields(RoutingRule)},
 }
-ROUTER_FIELDS["renormalize"] = ROUTER_FIELDS["bias"]
+ROUTER_FIELDS |= dict.fromkeys(("renormalize", "logit_bias", "shared_gate"), ROUTER_FIELDS["bias"])
+
+
+class RouterOptions(NamedTuple):
+    rule: RoutingRule
+    experts: int
+    bias: bool
+    logit_bias: bool
+    shared_gate: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OPTIONS",
-        help="also build route(), as in experts=256,top_k=8,scoring=sigmoid,bias=1",
+        help="also build route(), and --block's router, as in experts=256,top_k=8,scoring=sigmoid,bias=1",
     )
 
 
@@ -82,10 +92,11 @@ def run(args: argparse.Namespace) -> int:
         contents = Contents(ARCHITECTURES[arch])
         for shape in dict.fromkeys(shape for shapes in lists.values() for shape in shapes.buckets):
             try:
-                contents.add_layer(shape, BUCKETS[: BUCKETS.index(bucket_of(args.max_tokens)) + 1], inputs)
+                calls = _block_inputs(shape, arch, routers, args) if shape.kind == BLOCK else inputs
+                contents.add_layer(shape, BUCKETS[: BUCKETS.index(bucket_of(args.max_tokens)) + 1], calls)
             except ValueError as error:
                 failures.append(f"{arch}, {shape}: {error}")
-        for rule, experts, bias in routers:
+        for rule, experts, bias, *_ in routers:
             for dtype in FLOATS:
                 for bias_dtype in dict.fromkeys((torch.float32, dtype)) if bias else [None]:
                     launches = router_launches(rule, experts, contents.target, dtype, bias_dtype)
@@ -105,6 +116,34 @@ def _inputs(args: argparse.Namespace) -> list[dict[str, Any]]:
     return [fp8 | mapping | {"ids_dtype": INDEX_DTYPES[ids], "row_count": args.row_count} for ids in args.ids]
 
 
+def _block_inputs(
+    shape: Shape, arch: str, routers: list[RouterOptions], args: argparse.Namespace
+) -> list[dict[str, Any]]:
+    """For each router that fits, with its matrix in the layer's dtype or in float32."""
+    plainest = call_of(shape, 1, arch)
+    assert plainest.block
+    blocks = [] if routers else [plainest.block]
+    for rule, experts, bias, logit_bias, gate in routers:
+        has_size = args.expert_map or experts + rule.shared_experts == plainest.block.experts
+        if has_size and rule.top_k + rule.shared_experts == shape.top_k:
+            for weight, wide in (
+                (plainest.x_dtype,) * 2,
+                (plainest.x_dtype, torch.float32),
+                (torch.float32,) * 2,
+            ):
+                dtypes = (
+                    weight,
+                    wide if bias else None,
+                    wide if logit_bias else None,
+                    weight if gate else None,
+                )
+                blocks.append(plainest.block._replace(rule=rule, experts=experts, dtypes=dtypes))
+    if not blocks:
+        raise ValueError("--router: got none with this layer's experts and top_k; expected one for --block")
+    mapping = {"map_dtype": INDEX_DTYPES[args.expert_map]} if args.expert_map else {}
+    return [mapping | {"block": block} for block in dict.fromkeys(blocks)]
+
+
 def _build(contents: Contents, args: argparse.Namespace) -> list[str]:
     arch, console, failures = contents.target.arch, plain_console(), []
     console.print(f"{arch}: compiling {len(contents.kernels)} kernels")
@@ -122,11 +161,12 @@ def _build(contents: Contents, args: argparse.Namespace) -> list[str]:
     return failures
 
 
-def _router(text: str) -> tuple[RoutingRule, int, bool]:
+def _router(text: str) -> RouterOptions:
     try:
         pairs = (pair.strip().split("=") for pair in text.split(","))
         options = {name: ROUTER_FIELDS[name](value) for name, value in pairs}
-        experts, top_k, bias = options.pop("experts"), options.pop("top_k"), options.pop("bias", False)
+        experts, top_k = options.pop("experts"), options.pop("top_k")
+        bias, *others = (options.pop(name, False) for name in RouterOptions._fields[2:])
     except (KeyError, ValueError):
         raise ValueError(
             f"--router: got {text!r}; expected NAME=VALUE pairs with experts and top_k, "
@@ -136,4 +176,4 @@ def _router(text: str) -> tuple[RoutingRule, int, bool]:
     route(logits, top_k, bias=logits[0] if bias else None, **options)  # refuses what a call would
     if options.get("top_groups") == options.get("groups"):
         options |= {"groups": 1, "top_groups": 1}
-    return RoutingRule(top_k, **options), experts, bias
+    return RouterOptions(RoutingRule(top_k, **options), experts, bias, *others)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from briskmoe.checkpoints.shapes import read_shapes
+from briskmoe.checks.arguments import MAX_WIDTH
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
-from briskmoe.plans.shape import INVARIANT, MOE
+from briskmoe.plans.shape import BLOCK, INVARIANT, MOE
 from briskmoe.specs import BATCHED, BUCKETS, bucket_of
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
@@ -77,6 +78,14 @@ def add_kind_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("other kinds of call").add_argument
     add("--batch-invariant", action="store_true", help="also cover calls with batch_invariant=True")
     add("--batched", action="store_true", help="also cover batched_moe(); its tokens are expected_rows")
+    add(
+        "--block",
+        type=whole_number(MAX_WIDTH),
+        nargs="?",
+        const=0,
+        metavar="I",
+        help="also cover moe_block(), with a shared expert of this intermediate size",
+    )
 
 
 def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
@@ -113,6 +122,8 @@ def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
     for shape, buckets in [each for each in result.buckets.items() if each[0].kind == MOE]:
         if getattr(args, "batch_invariant", False):
             result.add(shape.as_kind(INVARIANT), tuple(buckets))
+        if getattr(args, "block", None) is not None:
+            result.add(replace(shape, kind=BLOCK, shared=args.block), tuple(buckets))
         if getattr(args, "batched", False):
             # Every expert gets a bucket's rows, so the largest buckets would not fit in memory.
             most = bucket_of(BUCKETS[-1] // shape.experts)

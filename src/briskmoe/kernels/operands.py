@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from briskmoe.specs import BATCHED, CallSpec, LayerSpec, bucket_of
+from briskmoe.specs import BATCHED, BlockSpec, CallSpec, LayerSpec, bucket_of
 
 
 class PackedStack(NamedTuple):
-    """The tensors of one `StackSpec`. A family's layout says how they are ordered."""
+    """The tensors of one `StackSpec`. Its layout says how they are ordered."""
 
     codes: torch.Tensor
     row_scale: torch.Tensor | None
@@ -39,6 +39,45 @@ class Layer(NamedTuple):
 
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
         return sum(self.stacks, ()) + self[2:]  # type: ignore[arg-type, return-value]
+
+
+class RouterTensors(NamedTuple):
+    weight: torch.Tensor  # [E, H]
+    bias: torch.Tensor | None  # [E], added to the scores for the choice
+    logit_bias: torch.Tensor | None  # [E]
+    shared_gate: torch.Tensor | None  # [H]
+
+    @classmethod
+    def of_spec(cls, block: BlockSpec, hidden: int) -> "RouterTensors":
+        """On the meta device."""
+        sizes = [block.experts, hidden], [block.experts], [block.experts], [hidden]
+        return cls._make(
+            dtype and torch.empty(size, dtype=dtype, device="meta")
+            for dtype, size in zip(block.dtypes, sizes)
+        )
+
+
+class Block(NamedTuple):
+    """Takes the place of a `Layer` in `moe_block`, whose kernels fill the batch's weights and ids."""
+
+    experts: Layer
+    router: RouterTensors
+    shared: Layer | None
+
+    @property
+    def spec(self) -> LayerSpec:
+        return self.experts.spec
+
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.experts.tensors() + self.router + (self.shared.tensors() if self.shared else ())
+
+
+class SharedExpert(NamedTuple):
+    """For a launcher that holds one."""
+
+    layer: Layer
+    gate: torch.Tensor | None  # float32 [T, 1], the factor of each result
+    counters: torch.Tensor  # int32 [2], at 0
 
 
 class Batch(NamedTuple):
@@ -97,6 +136,8 @@ class Batch(NamedTuple):
             meta(is_batched, torch.int32, layer.up.experts),
         )
 
+
+Launcher = Callable[..., None]  # of a `Layer` or a `Block`, and a `Batch` of at least one row
 
 # From a tuple of all the fields, in half the time of `Batch(...)`. A short call makes two.
 batch_of: Callable[[tuple[Any, ...]], Batch] = functools.partial(tuple.__new__, Batch)

@@ -8,20 +8,21 @@ import torch
 from briskmoe.formats.chunks import gather_chunks
 from briskmoe.formats.format import ELEMENT_DTYPES
 from briskmoe.formats.stack import WeightStack
-from briskmoe.kernels.families import FAMILIES
+from briskmoe.kernels.layouts import LAYOUTS, row_major
 from briskmoe.kernels.operands import PackedStack
-from briskmoe.specs import StackSpec, dtype_name
+from briskmoe.specs import StackSpec, dtype_name, features_of
 
-_LAYOUTS = {family.layout.NAME: family.layout for family in FAMILIES.values()}
 # Every GPU reads it, and so does torch's own FP8 GEMM, which dense layers use.
-ROW_MAJOR = [*_LAYOUTS][-1]
+ROW_MAJOR = row_major.NAME
 
 
 def layout_for(stacks: Iterable[WeightStack], arch: str | None) -> str:
-    """One for all of a layer's stacks, since one family runs them."""
+    """One for all of a layer's stacks, since one schedule runs them."""
     specs = [_spec_of(stack, ROW_MAJOR, None) for stack in stacks]
     return next(
-        name for name, layout in _LAYOUTS.items() if all(layout.accepts(each, arch) for each in specs)
+        name
+        for name, layout in LAYOUTS.items()
+        if all(layout.accepts(each, features_of(arch)) for each in specs)
     )
 
 
@@ -34,8 +35,8 @@ def pack(
 
     def parts_of(experts: slice) -> dict[str, torch.Tensor]:
         plain = _plain(spec, stack, experts, device)
-        folds.append(_LAYOUTS[layout].folds_to_fp8(spec, plain))
-        packed = _LAYOUTS[layout].pack(spec, plain)._asdict()
+        folds.append(LAYOUTS[layout].folds_to_fp8(spec, plain))
+        packed = LAYOUTS[layout].pack(spec, plain)._asdict()
         return {name: part for name, part in packed.items() if part is not None}
 
     # On a CPU, malloc keeps several chunks' worth of freed temporaries. On a GPU, small ones waste launches.
@@ -48,7 +49,7 @@ def pack(
 
 def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -> WeightStack:
     some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)
-    plain = _LAYOUTS[spec.layout].unpack(spec, some)
+    plain = LAYOUTS[spec.layout].unpack(spec, some)
     codes = plain.codes.view(ELEMENT_DTYPES[spec.element][0])
     scale, whole_scale = plain.group_scale, None
     if plain.row_scale is not None:

@@ -2,12 +2,15 @@
 
 import functools
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
+from briskmoe.kernels.routers import router_plan
+from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates, give_same_bits
 from briskmoe.plans.legality import legal_plan
-from briskmoe.plans.shape import INVARIANT, MOE, key_of
+from briskmoe.plans.shape import BLOCK, INVARIANT, MOE, key_of
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
 
@@ -52,7 +55,7 @@ def choose(layer: LayerSpec, call: CallSpec, target: Target) -> Choice:
 def suggested_plans(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[Plan, ...]:
     """The rules' candidates. Raises ValueError with the reason if there are none."""
     if plans := candidates(layer, call, target):
-        return plans
+        return tuple(_with_block(plan, layer, call, target) for plan in plans) if call.block else plans
     name = layer.up.format.name
     if call.path == BATCHED:
         raise ValueError(
@@ -67,7 +70,7 @@ def suggested_plans(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[P
 def rows_for_call(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[str, Row]]:
     """Each row that the call tries, with its source, best first."""
     own, found = key_of(layer, call), []
-    for key in (own, own._replace(kind=MOE)) if own.kind == INVARIANT else (own,):
+    for key in (own, own._replace(kind=MOE, shared=0)) if own.kind in (INVARIANT, BLOCK) else (own,):
         found += tables.rows_for(key, call.bucket, target)
         # Where nothing is gained by the permission, the usual rows apply.
         if key.atomic and not suggested_plans(layer, call, target)[0].atomic:
@@ -84,7 +87,17 @@ def usable_plan(name: str, layer: LayerSpec, call: CallSpec, target: Target) -> 
     plan = legal_plan(name, layer, call, target)
     if call.invariant and not give_same_bits(plan, usual := suggested_plans(layer, call, target)[0]):
         raise OtherBitsError(f"it is not batch-invariant, since its bits can differ from {usual.name}'s")
-    return plan
+    return _with_block(plan, layer, call, target)
+
+
+def _with_block(plan: Plan, layer: LayerSpec, call: CallSpec, target: Target) -> Plan:
+    """For `moe_block`, adds the router's kernels, and the plan of a shared expert that runs apart."""
+    if not call.block:
+        return plan
+    block, shared = router_plan(call.block, call, target), call.block.shared
+    if shared and not SCHEDULES[plan.schedule].holds_shared(layer, shared, call):
+        block = replace(block, shared=choose(shared, call.of_shared_expert(), target).plan)
+    return replace(plan, block=block)
 
 
 def _warn_once(row: Row) -> None:

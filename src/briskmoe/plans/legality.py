@@ -3,7 +3,7 @@
 import re
 
 from briskmoe.formats.format import PRECISIONS
-from briskmoe.kernels.families import FAMILIES
+from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.specs import BATCHED, GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Stage, Target, Tile
 
 _MOST_SORT_FREE_TOKENS = 64
@@ -35,7 +35,12 @@ def why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str
         return f"it rounds activations below {call.precision}"
     if plan.atomic and not call.atomic:
         return "its sums have no fixed order"
-    return FAMILIES[plan.family].why_not(layer, call, plan, target)
+    schedule = SCHEDULES[plan.schedule]
+    if plan.atomic and not schedule.has_atomic_sums:
+        return f"{schedule.name} has no atomic sums"
+    if plan.path in (GROUPED, BATCHED) and plan.up.tile.block_m != plan.down.tile.block_m:
+        return "both GEMMs read the sort's tiles, so they need one block_m"
+    return schedule.why_not_layer(layer, target) or schedule.why_not(layer, call, plan, target)
 
 
 def _parse(name: str, layer: LayerSpec) -> Plan:
@@ -48,7 +53,6 @@ def _parse(name: str, layer: LayerSpec) -> Plan:
     stages = tuple(
         Stage(each[1], Tile(*map(int, each.groups()[1:])) if each[2] else Tile()) for each in found
     )
-    family, _, schedule = head.partition(".")
-    if family in FAMILIES and (path := FAMILIES[family].SCHEDULES.get(schedule)):
-        return Plan(family, schedule, path, stages, name.endswith("/atomic"))
-    raise ValueError(f"no family has a schedule {head!r}")
+    if head not in SCHEDULES:
+        raise ValueError(f"there is no schedule {head!r}")
+    return Plan(head, SCHEDULES[head].path, stages, name.endswith("/atomic"))

@@ -6,13 +6,22 @@ from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.specs import DIRECT, GROUPED, PATHS, SMALL_BATCH
 
 _PIPELINED_TILE = re.compile(r"a\d+-256x(16|32|64|96|128|160)x\d+w4s\d+k1")
+_RENAMED = {
+    **{
+        f"hopper.{each}": f"mma.{each}"
+        for each in (DIRECT, SMALL_BATCH, "small_batch_summed", "streamed", "dense")
+    },
+    **{f"hopper.{each}": f"wgmma.{each}" for each in ("pipelined", "batched")},
+    "hopper.scaled_mm": "torch.scaled_mm",
+}
 
 
 def current_name(name: str, shape: Shape, arch: str) -> str:
     head, slash, stages = name.partition("/")
     if head in PATHS:
         head = _schedule_of_path(head, stages.removesuffix("/atomic").rpartition("/")[2], shape, arch)
-    if head == "hopper.pipelined":  # it no longer has atomic sums or 8-bit results
+    head = _RENAMED.get(head, head)
+    if head == "wgmma.pipelined":  # it no longer has atomic sums or 8-bit results
         stages = stages.removesuffix("/atomic").removesuffix("/int8")
     return head + slash + stages
 

@@ -12,9 +12,9 @@ from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec
 
-MOE, DENSE, INVARIANT = "moe", "dense", "invariant"
+MOE, DENSE, INVARIANT, BLOCK = "moe", "dense", "invariant", "block"
 # Calls are told apart by their kind: an earlier release refuses a new kind, but would ignore a new column.
-KINDS = (MOE, DENSE, INVARIANT, BATCHED)
+KINDS = (MOE, DENSE, INVARIANT, BATCHED, BLOCK)
 
 
 class ShapeKey(NamedTuple):
@@ -31,6 +31,7 @@ class ShapeKey(NamedTuple):
     precision: str
     atomic: bool
     expert_ranks: int
+    shared: int
 
 
 class ShapeError(ValueError):
@@ -45,8 +46,8 @@ class ShapeError(ValueError):
 class Shape:
     """One GPU's share of a layer. Empty fields take the format's usual value.
 
-    A dense GEMM has `hidden` inputs (K) and `intermediate` outputs (N). The kinds INVARIANT and BATCHED
-    are a MoE layer as `batch_invariant=True` and `batched_moe` call it.
+    A dense GEMM has `hidden` inputs (K) and `intermediate` outputs (N). The kinds INVARIANT, BATCHED
+    and BLOCK are a MoE layer as `batch_invariant=True`, `batched_moe` and `moe_block` call it.
     """
 
     format: str
@@ -60,6 +61,7 @@ class Shape:
     gated: bool = True
     atomic: bool = False
     expert_ranks: int = 1  # that share the experts behind an expert map; `experts` counts the local ones
+    shared: int = 0  # the intermediate size of a block's shared expert, which has the same format
     # The rest changes which kernels are compiled, but not which table rows apply.
     activation: Activation = dataclasses.field(default_factory=Activation)
     element: str = ""
@@ -92,7 +94,9 @@ class Shape:
             raise ShapeError("zero_points", 1, f"0 for {self.format}")
         if self.atomic and self.kind in (INVARIANT, BATCHED):
             raise ShapeError("atomic", 1, f"0 for the kind {self.kind}")
-        is_routed = self.kind in (MOE, INVARIANT)
+        if not 0 <= self.shared <= MAX_WIDTH * (self.kind == BLOCK):
+            raise ShapeError("shared", self.shared, f"0 to {MAX_WIDTH} for the kind {BLOCK}, else 0")
+        is_routed = self.kind in (MOE, INVARIANT, BLOCK)
         limits = {
             "hidden": MAX_WIDTH,
             "intermediate": MAX_WIDTH,
@@ -114,14 +118,21 @@ class Shape:
     def key(self) -> ShapeKey:
         return ShapeKey(*(getattr(self, field) for field in ShapeKey._fields))
 
+    @property
+    def shared_expert(self) -> "Shape | None":
+        if not self.shared:
+            return None
+        alone = dict(experts=1, top_k=1, expert_ranks=1, shared=0, kind=MOE, weight_on_input=False)
+        return dataclasses.replace(self, intermediate=self.shared, **alone)  # type: ignore[arg-type]
+
     def as_kind(self, kind: str) -> "Shape":
         """The same experts under another kind of call, without the fields that mean nothing there."""
         routing = (1, 1) if kind == BATCHED else (self.top_k, self.expert_ranks)
         return dataclasses.replace(self, kind=kind, atomic=False, top_k=routing[0], expert_ranks=routing[1])
 
     def call(self, bucket: int) -> CallSpec:
-        """The plainest call of such a layer."""
-        dtype, atomic = getattr(torch, self.dtype), self.atomic and self.kind == MOE
+        """The plainest call of such a layer. `synthetic.call_of` adds what a block needs."""
+        dtype, atomic = getattr(torch, self.dtype), self.atomic and self.kind in (MOE, BLOCK)
         call = CallSpec(bucket, self.top_k, dtype, out_dtype=dtype, precision=self.precision, atomic=atomic)
         call = call._replace(invariant=self.kind == INVARIANT, path=BATCHED if self.kind == BATCHED else None)
         mapped = call._replace(map_dtype=torch.int32, global_experts=self.expert_ranks * self.experts)
@@ -138,6 +149,7 @@ class Shape:
             + ["ungated"] * (not self.gated)
             + ["atomic"] * self.atomic
             + [f"EP{self.expert_ranks}"] * (self.expert_ranks > 1)
+            + [f"shared I={self.shared}"] * bool(self.shared)
         )
         return " ".join([format, sizes, self.precision, *notes])
 
@@ -145,7 +157,8 @@ class Shape:
 def key_of(layer: LayerSpec, call: CallSpec) -> ShapeKey:
     """The key under which tables hold plans for this call."""
     stack = layer.up
-    kind = BATCHED if call.path == BATCHED else INVARIANT if call.invariant else MOE
+    kind = BATCHED if call.path == BATCHED else INVARIANT if call.invariant else BLOCK if call.block else MOE
+    shared = call.block.shared if call.block and kind == BLOCK else None
     group = stack.group if stack.format.group_is_free else 0
     sizes = (stack.columns, stack.outputs, stack.experts, call.top_k)
     return ShapeKey(
@@ -157,4 +170,5 @@ def key_of(layer: LayerSpec, call: CallSpec) -> ShapeKey:
         call.precision,
         call.atomic,
         call.ranks(stack.experts),
+        shared.down.columns if shared else 0,
     )

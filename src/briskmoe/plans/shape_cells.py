@@ -13,7 +13,7 @@ from briskmoe.specs import BATCHED
 ACTIVATION_NUMBERS = ("limit", "alpha", "beta", "linear_beta")
 WORDS = ("format", "precision", "element", "scale_dtype", "bias_dtype", "dtype")
 FLAGS = ("gated", "atomic", "zero_points", "weight_on_input", "static_scales")
-KEY_COLUMNS = tuple(name for name in ShapeKey._fields if name != "expert_ranks")  # that one only where needed
+KEY_COLUMNS = tuple(name for name in ShapeKey._fields if name not in ("expert_ranks", "shared"))
 DETAIL_COLUMNS = (
     *(field.name for field in dataclasses.fields(Shape) if field.name not in KEY_COLUMNS),
     *ACTIVATION_NUMBERS,
@@ -40,6 +40,7 @@ def read_shape(record: Record) -> Shape:
         "kind": kind,
         "group": record.integer("group", 0),
         "expert_ranks": record.integer("expert_ranks", 1),
+        "shared": record.integer("shared", 0),
         "dtype": record.word("dtype") or "bfloat16",
         "activation": _read_activation(record),
     }
@@ -62,7 +63,7 @@ def _read_activation(record: Record) -> Activation:
 
 def shape_cells(shape: Shape) -> dict[str, str]:
     """The cells of `shape`. Details that have their usual value are empty."""
-    usual = _values(Shape(**shape.key._replace(expert_ranks=1)._asdict()))
+    usual = _values(Shape(**shape.key._replace(expert_ranks=1, shared=0)._asdict()))
     usual.update(_activation_values(Activation(shape.activation.name)), activation="silu")
     return {
         column: _cell(value) if column in KEY_COLUMNS or value != usual[column] else ""

@@ -7,10 +7,11 @@ from briskmoe.specs.call import (
     GROUPED,
     PATHS,
     SMALL_BATCH,
+    BlockSpec,
     CallSpec,
     RoutingRule,
     bucket_of,
 )
 from briskmoe.specs.layer import LayerSpec, StackSpec, dtype_name
-from briskmoe.specs.plan import Gemm, Plan, Stage, Tile, gemms_of
-from briskmoe.specs.target import ARCHITECTURES, Target, interpreting, target_of
+from briskmoe.specs.plan import BlockPlan, Gemm, Plan, Stage, Tile, gemms_of
+from briskmoe.specs.target import ARCHITECTURES, Feature, Target, features_of, interpreting, target_of

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from briskmoe.specs.layer import LayerSpec
+
 DIRECT = "direct"  # each slot reads its expert, straight from the ids
 SMALL_BATCH = "small_batch"  # each distinct expert is read once; kernels find the groups themselves
 GROUPED = "grouped"  # slots are sorted by expert first
@@ -18,6 +20,34 @@ BUCKETS = tuple(1 << power for power in range(16))  # batches of one bucket shar
 def bucket_of(tokens: int) -> int:
     """The smallest bucket that holds `tokens`; the largest also serves longer batches."""
     return BUCKETS[-1] if tokens > BUCKETS[-1] else 1 << (tokens - 1).bit_length() if tokens else 1
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """How logits become ids and weights.
+
+    Groups are ranked by their best score, or with a correction bias by the sum of their best two.
+    The bias decides the choice only; the weights are made from the scores without it.
+    """
+
+    top_k: int
+    scoring: str = "softmax"  # or sigmoid, sqrtsoftplus
+    groups: int = 1
+    top_groups: int = 1
+    renormalize: bool = True
+    scale: float = 1.0
+    shared_experts: int = 0  # appended to every row as ids E, E + 1, ...
+    shared_weight: float = 1.0
+
+
+class BlockSpec(NamedTuple):
+    """What `moe_block` adds to a call of its routed experts."""
+
+    rule: RoutingRule
+    experts: int  # that the router scores
+    dtypes: tuple[torch.dtype | None, ...]  # of the router's weight, bias, logit bias and shared gate
+    shared: LayerSpec | None = None
+    shared_precision: str = "a16"
 
 
 class CallSpec(NamedTuple):
@@ -38,10 +68,17 @@ class CallSpec(NamedTuple):
     path: str | None = None  # forced by the caller
     atomic: bool = False  # the caller allows sums in no fixed order
     invariant: bool = False  # a row's bits may not depend on the batch
+    block: BlockSpec | None = None
 
     @property
     def slots(self) -> int:
         return self.bucket * self.top_k
+
+    def of_shared_expert(self) -> "CallSpec":
+        """The call with which a block runs its shared expert apart."""
+        assert self.block
+        options = call_options(self.out_dtype, self.block.shared_precision, None, False, self.invariant)
+        return options._replace(bucket=self.bucket, x_dtype=self.x_dtype)
 
     def ranks(self, experts: int) -> int:
         """How many ranks share the model's experts, if this one holds `experts`."""
@@ -58,21 +95,3 @@ def call_options(
 ) -> CallSpec:
     """Cached, because every call makes one."""
     return CallSpec(out_dtype=out_dtype, precision=precision, path=path, atomic=atomic, invariant=invariant)
-
-
-@dataclass(frozen=True)
-class RoutingRule:
-    """How logits become ids and weights.
-
-    Groups are ranked by their best score, or with a correction bias by the sum of their best two.
-    The bias decides the choice only; the weights are made from the scores without it.
-    """
-
-    top_k: int
-    scoring: str = "softmax"  # or sigmoid, sqrtsoftplus
-    groups: int = 1
-    top_groups: int = 1
-    renormalize: bool = True
-    scale: float = 1.0
-    shared_experts: int = 0  # appended to every row as ids E, E + 1, ...
-    shared_weight: float = 1.0

@@ -22,7 +22,7 @@ class StackSpec:
     rows: int
     columns: int
     gated: bool
-    layout: str  # the name of a family's layout
+    layout: str  # its name in `kernels.layouts`
     group: int = 0  # columns that share a scale; 0 if the scale is constant along a row
     group_rows: int = 1  # rows that share a group's scale
     scale_dtype: str = ""  # of the group scales

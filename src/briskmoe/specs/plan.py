@@ -35,12 +35,21 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class BlockPlan:
+    """What `moe_block` launches beside its routed experts."""
+
+    router_gemm: str  # names in `kernels.routers`
+    top_k: str
+    shared: "Plan | None" = None  # of a shared expert that the routed experts' launches do not hold
+
+
+@dataclass(frozen=True)
 class Plan:
-    family: str
-    schedule: str  # which of the family's sequences of launches
+    schedule: str  # its name in `kernels.schedules`
     path: str  # of that schedule
     stages: tuple[Stage, ...]  # one for each of the layer's stacks
     atomic: bool = False  # the last stage adds into the output, in no fixed order
+    block: BlockPlan | None = None  # follows from the rest, so the name leaves it out
 
     @property
     def up(self) -> Stage:
@@ -54,7 +63,7 @@ class Plan:
     def name(self) -> str:
         """Identifies the plan in tuned tables."""
         stages = (stage.name for stage in self.stages)
-        return "/".join([f"{self.family}.{self.schedule}", *stages, *["atomic"] * self.atomic])
+        return "/".join([self.schedule, *stages, *["atomic"] * self.atomic])
 
     @property
     def precisions(self) -> tuple[str, ...]:

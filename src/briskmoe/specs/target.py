@@ -1,10 +1,39 @@
 """The GPU that kernels are planned and compiled for."""
 
+import enum
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+
+class Feature(enum.Flag):
+    """What a schedule or a layout can need of a GPU."""
+
+    NONE = 0
+    MMA = enum.auto()  # bf16 mma.sync, and cp.async
+    FP8_MMA = enum.auto()
+    WGMMA = enum.auto()  # with TMA
+    DEPENDENT_LAUNCH = enum.auto()
+    MFMA = enum.auto()
+    SCALED_MFMA = enum.auto()  # on MX formats
+
+
+@functools.cache
+def features_of(arch: str | None) -> Feature:
+    if arch is None:
+        return Feature.NONE
+    if arch.startswith("gfx"):
+        return Feature.MFMA | Feature.SCALED_MFMA if arch == "gfx950" else Feature.MFMA
+    capability = int(arch.removeprefix("sm_"))
+    present = {
+        Feature.MMA: capability == 90,
+        Feature.FP8_MMA: capability >= 89,
+        Feature.WGMMA: capability == 90,
+        Feature.DEPENDENT_LAUNCH: capability >= 90,
+    }
+    return Feature(sum(feature.value for feature, exists in present.items() if exists))
 
 
 @dataclass(frozen=True)
@@ -13,10 +42,14 @@ class Target:
     card: str  # as the driver names it; empty when only the architecture is known
     sm_count: int  # compute units, on AMD
     shared_bytes: int  # most shared memory (LDS) that one program may take
+    bytes_per_cycle: float = 15.0  # that memory gives each SM, on a usual card of the architecture
+
+    def has(self, features: Feature) -> bool:
+        return features in features_of(self.arch)
 
     @property
     def is_amd(self) -> bool:
-        return self.arch.startswith("gfx")
+        return self.has(Feature.MFMA)
 
     @property
     def lanes(self) -> int:
@@ -31,24 +64,24 @@ class Target:
     @property
     def fp8(self) -> torch.dtype | None:
         """The FP8 encoding that its matrix units multiply."""
-        if self.arch == "gfx942":
-            return torch.float8_e4m3fnuz
-        return None if self.arch in ("sm_80", "sm_86") else torch.float8_e4m3fn
+        if self.is_amd:
+            return torch.float8_e4m3fn if self.has(Feature.SCALED_MFMA) else torch.float8_e4m3fnuz
+        return torch.float8_e4m3fn if self.has(Feature.FP8_MMA) else None
 
     @property
     def dependent_launch(self) -> bool:
-        return not self.is_amd and int(self.arch[3:]) >= 90 and not interpreting()
+        return self.has(Feature.DEPENDENT_LAUNCH) and not interpreting()
 
 
 ARCHITECTURES = {
     target.arch: target
     for target in (
-        Target("sm_80", "", 108, 163 << 10),
-        Target("sm_86", "", 84, 99 << 10),
-        Target("sm_89", "", 128, 99 << 10),
-        Target("sm_90", "", 132, 227 << 10),
-        Target("sm_100", "", 148, 227 << 10),
-        Target("sm_120", "", 170, 99 << 10),
+        Target("sm_80", "", 108, 163 << 10, 11.5),
+        Target("sm_86", "", 84, 99 << 10, 6.0),
+        Target("sm_89", "", 128, 99 << 10, 2.8),
+        Target("sm_90", "", 132, 227 << 10, 15.0),
+        Target("sm_100", "", 148, 227 << 10, 25.0),
+        Target("sm_120", "", 170, 99 << 10, 4.0),
         Target("gfx942", "", 304, 64 << 10),
         Target("gfx950", "", 256, 160 << 10),
     )
@@ -69,4 +102,4 @@ def target_of(device: torch.device) -> Target:
         raise ValueError(
             f"device: {device} is a {card.name} ({arch}); expected one of {', '.join(ARCHITECTURES)}"
         )
-    return Target(arch, card.name, card.multi_processor_count, ARCHITECTURES[arch].shared_bytes)
+    return replace(ARCHITECTURES[arch], card=card.name, sm_count=card.multi_processor_count)

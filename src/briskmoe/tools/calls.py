@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from briskmoe.calls.dispatch import empty_routing, launches_of
+from briskmoe.kernels.operands import Block, RouterTensors
 from briskmoe.plans.shape import Shape
 from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, Target
 from briskmoe.tools.synthetic import meta_layer
@@ -28,7 +29,12 @@ class LayerCall:
 
     def launches(self) -> list[Launch]:
         layer = meta_layer(self.shape, self.target.arch)
-        return launches_of(layer._replace(spec=self.spec or layer.spec), self.call, self.plan, self.target)
+        layer = layer._replace(spec=self.spec or layer.spec)
+        if not self.call.block:
+            return launches_of(layer, self.call, self.plan, self.target)
+        shared = meta_layer(self.shape.shared_expert, self.target.arch) if self.shape.shared_expert else None
+        block = Block(layer, RouterTensors.of_spec(self.call.block, self.shape.hidden), shared)
+        return launches_of(block, self.call, self.plan, self.target)
 
     def __str__(self) -> str:
         return f"{self.shape}, {self.call.bucket} tokens, {self.plan.name}"
@@ -37,7 +43,7 @@ class LayerCall:
 def router_launches(
     rule: RoutingRule, experts: int, target: Target, dtype: torch.dtype, bias_dtype: torch.dtype | None
 ) -> list[Launch]:
-    from briskmoe.kernels.common.router import run_route
+    from briskmoe.kernels.ops.top_k import run_route
     from briskmoe.kernels.runtime.launch import recording
 
     logits = torch.empty(1, experts, dtype=dtype, device="meta")

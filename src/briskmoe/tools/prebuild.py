@@ -23,7 +23,7 @@ from briskmoe.plans.shape import Shape, key_of
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
 from briskmoe.tools.calls import LayerCall
-from briskmoe.tools.synthetic import meta_layer
+from briskmoe.tools.synthetic import call_of, meta_layer
 
 if TYPE_CHECKING:
     from briskmoe.kernels.runtime.compiler import Variant
@@ -45,7 +45,7 @@ class Contents:
         for stored in _encodings(shape, self.target):
             specs = _value_variants(meta_layer(stored, self.target.arch).spec)
             for spec, bucket, fields in itertools.product(specs, buckets, inputs):
-                call = stored.call(bucket)._replace(**fields)
+                call = call_of(stored, bucket, self.target.arch)._replace(**fields)
                 call = with_fp8_input(call, spec, call.scale_groups)
                 if call.path == BATCHED and not candidates(spec, call, self.target):
                     call = call._replace(path=None)  # it runs as a batch of top-1 rows

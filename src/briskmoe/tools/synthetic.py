@@ -15,8 +15,8 @@ from briskmoe.formats.stack import WeightStack
 from briskmoe.kernels import packing
 from briskmoe.kernels.operands import Layer
 from briskmoe.linear import LinearWeight
-from briskmoe.plans.shape import DENSE, Shape
-from briskmoe.specs import LayerSpec, target_of
+from briskmoe.plans.shape import BLOCK, DENSE, Shape
+from briskmoe.specs import BlockSpec, CallSpec, LayerSpec, RoutingRule, target_of
 
 Device = torch.device | str
 
@@ -54,6 +54,16 @@ def random_layer(shape: Shape, device: Device, arch: str | None) -> Layer:
 @functools.lru_cache(maxsize=256)
 def meta_layer(shape: Shape, arch: str) -> Layer:
     return random_layer(shape, "meta", arch)
+
+
+def call_of(shape: Shape, bucket: int, arch: str) -> CallSpec:
+    """The plainest call of such a layer. A block gets a softmax router without a bias or a gate."""
+    call = shape.call(bucket)
+    if shape.kind != BLOCK:
+        return call
+    shared = meta_layer(shape.shared_expert, arch).spec if shape.shared_expert else None
+    router = RoutingRule(shape.top_k), shape.experts * shape.expert_ranks, (call.x_dtype, None, None, None)
+    return call._replace(block=BlockSpec(*router, shared, shape.precision))
 
 
 def random_weights(shape: Shape, device: Device) -> Experts | LinearWeight:

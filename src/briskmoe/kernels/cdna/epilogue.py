@@ -12,9 +12,9 @@ from briskmoe.kernels.cdna.instructions import (
     truncate_to_bf16,
 )
 from briskmoe.kernels.cdna.register_layouts import indices, results_layout, spread
-from briskmoe.kernels.common.activation import activate
-from briskmoe.kernels.common.elements import decode_e8m0, encode_fp8, encode_mxfp4, fp8_scale
 from briskmoe.kernels.operands import Activations, PackedStack
+from briskmoe.kernels.ops.activation import activate
+from briskmoe.kernels.ops.elements import decode_e8m0, encode_fp8, encode_mxfp4, fp8_scale
 
 
 @gluon.jit

@@ -1,18 +1,14 @@
-"""A GEMM of this family as it is compiled: what follows from its tile, its formats and the card."""
+"""A CDNA GEMM as it is compiled: what follows from its tile, its formats and the card."""
 
 from dataclasses import dataclass, replace
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, Gemm, LayerSpec, Plan, StackSpec, Target, gemms_of
+from briskmoe.kernels.layouts.mfma import UNIT, units_of
+from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, Gemm, LayerSpec, Plan, Target, gemms_of
 
 FRAGMENT = 16  # rows of one MFMA operand
-UNIT = 128  # columns of one scaled MFMA. Weights are padded to whole units, and loaded a unit at a time
 LANES = 64
 _BITS = {"a16": 16, "a8": 8, "a4": 4}
-
-
-def units_of(stack: StackSpec) -> int:
-    return cdiv(stack.columns, UNIT)
 
 
 def intermediate_scales(precision: str, arch: str, static: bool) -> str:

@@ -3,37 +3,32 @@
 import torch
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.cdna import layout
 from briskmoe.kernels.cdna.geometry import FRAGMENT, UNIT, geometries_of, units_of
 from briskmoe.kernels.cdna.limits import MOST_RESIDENT_UNITS, why_not_gemm
-from briskmoe.kernels.common.ranking import pairs
-from briskmoe.specs import DIRECT, GROUPED, CallSpec, LayerSpec, Plan, StackSpec, Stage, Target, Tile
+from briskmoe.kernels.ranking import pairs
+from briskmoe.specs import DIRECT, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile
 
-FAMILY = "cdna"
 _PROGRAMS_PER_CU = 2  # a grid with fewer leaves CUs idle, or with too few loads in flight
 _MOST_SUMS_AND_WEIGHTS = 128  # of a lane's 256 registers; activations and addresses need the rest
 _TILES_TRIED = 4  # for each GEMM
 
 
-def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
-    if layer.up.layout != layout.NAME:
-        return []
-    return (_tiled_plans if call.path == GROUPED else _streamed_plans)(layer, call, target)
+Stages = list[tuple[Stage, ...]]
 
 
 def _local_slots(layer: LayerSpec, call: CallSpec) -> int:
     return cdiv(call.slots, call.ranks(layer.up.experts))
 
 
-def _streamed_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
+def streamed_stages(path: str, layer: LayerSpec, call: CallSpec, target: Target) -> Stages:
     slots = _local_slots(layer, call)
-    groups = slots if call.path == DIRECT else min(slots, layer.up.experts)
+    groups = slots if path == DIRECT else min(slots, layer.up.experts)
     ups, downs = (_streamed_tiles(stack, groups, target) for stack in layer.stacks)
     downs = _sweeping_tiles(layer.down, 16, (4, 2), groups, target)[:3] + downs
-    return _legal_plans(layer, call, target, "a16", ups, downs)
+    return _legal_stages(path, layer, call, target, "a16", ups, downs)
 
 
-def _tiled_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
+def tiled_stages(path: str, layer: LayerSpec, call: CallSpec, target: Target) -> Stages:
     """The narrowest activations lead: the sort has cost a launch already, and every precision is native."""
     format, slots, ranked = layer.up.format, _local_slots(layer, call), []
     lowest = format.precisions.index(format.served_precision(call.precision))
@@ -44,26 +39,27 @@ def _tiled_plans(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]
             ups = _tiled_tiles(layer.up, precision, block_m, groups, target, converts)
             downs = _tiled_tiles(layer.down, precision, block_m, groups, target)
             downs = _sweeping_tiles(layer.down, block_m, (4, 8), groups, target)[:2] + downs
-            ranked.append(_legal_plans(layer, call, target, precision, ups, downs))
+            ranked.append(_legal_stages(path, layer, call, target, precision, ups, downs))
     return [plans[0] for plans in ranked if plans] + [plan for plans in ranked for plan in plans[1:]]
 
 
-def _legal_plans(
-    layer: LayerSpec, call: CallSpec, target: Target, precision: str, ups: list[Tile], downs: list[Tile]
-) -> list[Plan]:
-    path = call.path or GROUPED
+def _legal_stages(
+    path: str,
+    layer: LayerSpec,
+    call: CallSpec,
+    target: Target,
+    precision: str,
+    ups: list[Tile],
+    downs: list[Tile],
+) -> Stages:
+    def legal(tiles: list[Tile], role: int) -> list[Stage]:
+        plans = (Plan(f"cdna.{path}", path, (Stage(precision, tile),) * 2) for tile in tiles)
+        fitting = (
+            each for each in plans if not why_not_gemm(geometries_of(layer, call, each, target)[role], target)
+        )
+        return [plan.up for plan in fitting][:_TILES_TRIED]
 
-    def plan_of(up: Tile, down: Tile, atomic: bool = False) -> Plan:
-        return Plan(FAMILY, path, path, (Stage(precision, up), Stage(precision, down)), atomic)
-
-    def legal(tiles: list[Tile], stage: int) -> list[Tile]:
-        gemms = (geometries_of(layer, call, plan_of(tile, tile), target)[stage] for tile in tiles)
-        return [gemm.tile for gemm in gemms if not why_not_gemm(gemm, target)][:_TILES_TRIED]
-
-    sums = (False, True) if call.atomic and path == GROUPED else (False,)
-    return [
-        plan_of(up, down, atomic) for up, down in pairs(legal(ups, 0), legal(downs, 1)) for atomic in sums
-    ]
+    return [*pairs(legal(ups, 0), legal(downs, 1))]
 
 
 def _fullest_first(tiles: list[Tile], stack: StackSpec, groups: int, target: Target) -> list[Tile]:
@@ -119,7 +115,7 @@ def _tiled_tiles(
         registers += 8 * fragments * (precision == "a16")  # of widened weights
         registers += block_m // 4 * converts  # of fp16 activations, converted to meet MX weights
         # A scaled MFMA takes a whole unit, so a step of two has more MFMAs between its barriers.
-        for units in (2, 1) if target.arch == "gfx950" and precision != "a16" else (1,):
+        for units in (2, 1) if target.has(Feature.SCALED_MFMA) and precision != "a16" else (1,):
             if registers + 2 * units * fragments * stack.bits <= _MOST_SUMS_AND_WEIGHTS:
                 tiles.append(Tile(rows, block_m, units * UNIT, warps, 2))
                 break

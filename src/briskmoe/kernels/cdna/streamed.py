@@ -19,8 +19,9 @@ from briskmoe.kernels.cdna.register_layouts import (
 )
 from briskmoe.kernels.cdna.resident import start_sweep, sweep_rows
 from briskmoe.kernels.cdna.weights import load_weights, multiply
-from briskmoe.kernels.common.slots import local_expert
 from briskmoe.kernels.operands import Activations, PackedStack, Routing
+from briskmoe.kernels.ops.slots import local_expert
+from briskmoe.kernels.runtime.launch import named
 
 
 @gluon.jit
@@ -138,7 +139,7 @@ def _read_registers(words: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor]:
     return (_as_operand(words, gl.bfloat16, G),)
 
 
-@gluon.jit
+@gluon.jit(repr=named("decode"))
 def streamed_gemm(
     x: gl.tensor, stack: PackedStack, routing: Routing, groups: gl.tensor, out: Activations, G: gl.constexpr
 ) -> None:

@@ -10,9 +10,10 @@ from briskmoe.kernels.cdna.instructions import keep_order, pin
 from briskmoe.kernels.cdna.register_layouts import results_layout, sums_layout
 from briskmoe.kernels.cdna.resident import start_sweep, sweep_rows
 from briskmoe.kernels.cdna.weights import load_weights, multiply
-from briskmoe.kernels.common.slots import tile_of_turn
 from briskmoe.kernels.operands import Activations, Order, PackedStack, Routing
+from briskmoe.kernels.ops.slots import tile_of_turn
 from briskmoe.kernels.runtime.gluon_names import barrier
+from briskmoe.kernels.runtime.launch import named
 
 
 @gluon.jit
@@ -143,7 +144,7 @@ def _run_tile(
         store(out, results, targets, first, fixed_scale, G)
 
 
-@gluon.jit
+@gluon.jit(repr=named("prefill"))
 def tiled_gemm(
     source: Activations,
     stack: PackedStack,

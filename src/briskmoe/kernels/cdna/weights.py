@@ -14,8 +14,8 @@ from briskmoe.kernels.cdna.register_layouts import (
     spread,
     sums_layout,
 )
-from briskmoe.kernels.common.elements import decode_e8m0
 from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.ops.elements import decode_e8m0
 
 
 @gluon.jit

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.activation import activate
-from briskmoe.kernels.common.elements import encode_fp8, fp8_scale, store_mxfp4
-from briskmoe.kernels.common.slots import await_inputs, local_expert, tile_of_turn
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
+from briskmoe.kernels.ops.activation import activate
+from briskmoe.kernels.ops.elements import encode_fp8, fp8_scale, store_mxfp4
+from briskmoe.kernels.ops.slots import await_inputs, local_expert, tile_of_turn
 from briskmoe.kernels.portable.main_loop import multiply
 from briskmoe.kernels.portable.units import matrix_units
-from briskmoe.kernels.runtime.launch import Kernel, launch
+from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import GROUPED, Gemm, Target
 
 _ALIGNED = "source.data", *WEIGHTS, "order", "out.data", "partials"
@@ -126,7 +126,7 @@ def _store_hidden(
         tl.store(out.data + row[:, None] * G.stack.outputs + column, hidden, inside)
 
 
-@triton.jit
+@triton.jit(repr=named("portable"))
 def _gemm(
     source: Activations,
     stack: PackedStack,

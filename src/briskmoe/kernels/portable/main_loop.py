@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from briskmoe.kernels.common.elements import decode_e2m1, decode_e8m0, decode_fp8, scale_groups, split_nibbles
 from briskmoe.kernels.operands import Activations, PackedStack
+from briskmoe.kernels.ops.elements import decode_e2m1, decode_e8m0, decode_fp8, scale_groups, split_nibbles
 
 
 @triton.jit

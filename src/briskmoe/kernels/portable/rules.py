@@ -2,39 +2,24 @@
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.formats.format import PRECISIONS
-from briskmoe.kernels.common import chunking
-from briskmoe.kernels.common.ranking import pairs
-from briskmoe.kernels.portable import layout
+from briskmoe.kernels.ops import chunking
 from briskmoe.kernels.portable.units import matrix_units
-from briskmoe.specs import GROUPED, CallSpec, LayerSpec, Plan, StackSpec, Stage, Target, Tile
+from briskmoe.kernels.ranking import pairs
+from briskmoe.specs import GROUPED, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile
 
-FAMILY = "portable"
 _BLOCK_MS = (16, 32, 64, 128)
 _MFMA_RESULTS = 16 * 16  # of AMD's smallest MFMA; a wave with fewer repeats another's work
 _WIDEST_LOAD_BITS = 128  # a step gives every lane at least one such load of weights
 
 
-def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:
-    path = call.path or GROUPED
-    if layer.up.layout != layout.NAME:
-        return []
-    rows = (
-        call.bucket
-        if layer.is_dense
-        else 1.25 * call.slots_per_expert(layer.up.experts)
-        if path == GROUPED
-        else 0
-    )
+def candidates(path: str, layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[Stage, ...]]:
+    sorted_rows = 1.25 * call.slots_per_expert(layer.up.experts) if path == GROUPED else 0
     ranked = [
-        [
-            Plan(FAMILY, path, path, stages, atomic)
-            for stages in _stage_lists(layer, call, precision, block_m, target)
-            for atomic in (False, True)[: 1 + call.atomic]
-        ]
-        for block_m in _block_ms(rows)
+        _stage_lists(layer, call, precision, block_m, target)
+        for block_m in _block_ms(call.bucket if layer.is_dense else sorted_rows)
         for precision in _precisions(layer.up, call.precision, path, target)
     ]
-    return [plan for plans in ranked for plan in plans[:1]] + [plan for plans in ranked for plan in plans[1:]]
+    return [each for lists in ranked for each in lists[:1]] + [each for lists in ranked for each in lists[1:]]
 
 
 def _stage_lists(
@@ -114,6 +99,6 @@ def _stages(stack: StackSpec, precision: str, block_m: int, groups: int, target:
 
 
 def _steps_in_flight(fitting: int, target: Target) -> int:
-    if target.arch == "gfx942":  # the next step waits in registers, so one buffer is enough
-        return 2 if fitting else 0
+    if target.is_amd and not target.has(Feature.SCALED_MFMA):
+        return 2 if fitting else 0  # the next step waits in registers, so one buffer is enough
     return min(2, fitting) if target.is_amd else min(4, fitting - 1)

@@ -1,67 +1,51 @@
-"""The launches of a layer on the portable kernels, in order."""
+"""The portable schedules: one Triton GEMM for every GPU and format, on row-major weights."""
 
-from dataclasses import replace
+from functools import partial
 
-import torch
-
-from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.common.chunking import in_chunks
-from briskmoe.kernels.common.combine import combine
-from briskmoe.kernels.common.quantize import empty_activations, prepare, static_scales
-from briskmoe.kernels.common.sort import sort_slots
-from briskmoe.kernels.family import Schedule
-from briskmoe.kernels.operands import Activations, Batch, Layer, Routing
-from briskmoe.kernels.portable.gemm import PortableGemm
-from briskmoe.kernels.portable.rules import bytes_per_token
-from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, LayerSpec, Plan, Target, gemms_of
+from briskmoe.kernels.layouts import row_major
+from briskmoe.kernels.portable import rules
+from briskmoe.kernels.ranking import untimed_cost
+from briskmoe.kernels.schedule import DENSE, MOE, Schedule
+from briskmoe.specs import DIRECT, PATHS, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target
 
 
-def moe(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
-    # The up GEMM quantizes the intermediate, with a scale for each of its tiles.
-    precision, group = plan.down.precision, plan.up.tile.block_n * spec.up.outputs // spec.up.rows
-    capacity = 1 << max(call.slots - 1, 31).bit_length() if plan.path == SMALL_BATCH else 0
-    up_gemm, down_gemm = gemms_of(spec, call, plan, target, capacity)
-    if plan.atomic:
-        down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, output_precision="sum")
-    up = PortableGemm(up_gemm, target)
-    down = PortableGemm(replace(down_gemm, input_group=group if precision == "a8" else 0), target)
-
-    def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
-        sums = torch.zeros_like(out, dtype=torch.float32) if plan.atomic else None
-        input_scale, intermediate_scale = static_scales(layer, plan, target)
-        order = None
-        if plan.path == GROUPED:
-            order = sort_slots(routing, spec.up.experts, call.top_k, plan.up.tile.block_m, target)
-        if plan.up.precision != "a16" or x.scales is not None:
-            x = prepare(x, plan.up.precision, target, input_scale)
-        groups = cdiv(spec.up.outputs, group)
-        hidden = empty_activations(out, routing.slots, spec.up.outputs, precision, target, groups)
-        up(x, layer.up, routing, order, hidden, intermediate_scale)
-        del x  # its memory can hold the results
-        results = (
-            out.new_empty((routing.slots, spec.down.rows), dtype=torch.bfloat16) if sums is None else sums
-        )
-        down(hidden, layer.down, routing, order, Activations(results))
-        if sums is None:
-            combine(results, routing, order, out, spec, target)
-        else:
-            out.copy_(sums)
-
-    return in_chunks(run, call, bytes_per_token(spec, call, plan))
+def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
+    if layer.is_dense and plan.atomic:
+        return "a dense layer has no sum"
+    if not layer.is_dense and not rules.scales_last_a_step(layer, plan.up, plan.down):
+        return "a scale of the intermediate must last a whole step of the down GEMM"
+    return next(
+        filter(None, (_why_not_stage(*each, target) for each in zip(layer.stacks, plan.stages))), None
+    )
 
 
-def dense(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Schedule:
-    precision, columns = plan.up.precision, spec.up.columns
-    group = columns // call.scale_groups % columns if call.scale_groups else 0
-    takes_fp8 = precision == "a8" and call.x_dtype == target.fp8 and group % plan.up.tile.block_k == 0
-    is_ready = takes_fp8 or (precision == "a16" and not call.scale_groups)
-    (gemm,) = gemms_of(spec, call, plan, target)
-    multiply = PortableGemm(replace(gemm, input_group=group if is_ready else 0), target)
+def _why_not_stage(stack: StackSpec, stage: Stage, target: Target) -> str | None:
+    tile = stage.tile
+    ranges = (tile.block_n, 32, 256), (tile.block_m, 16, 256), (tile.block_k, 64, 1024), (tile.warps, 1, 16)
+    if any(size.bit_count() != 1 or not least <= size <= most for size, least, most in ranges):
+        return f"the sizes of {tile.name} are not powers of two in the kernel's range"
+    if stage.precision not in rules.precisions_of(stack, target):
+        return f"{stack.format} has no {stage.precision} GEMM on {target.arch}"
+    fitting = rules.steps_that_fit(tile.block_n, tile.block_m, tile.block_k, target)
+    if not (fitting and 1 <= tile.stages <= max(fitting, 2) and 1 <= tile.split_k <= 64):
+        return f"{tile.name} does not fit in shared memory, or has no stages or parts"
+    return None
 
-    def run(layer: Layer, batch: Batch) -> None:
-        x = Activations(batch.x, batch.x_scale)
-        multiply(
-            x if is_ready else prepare(x, precision, target), layer.up, None, None, Activations(batch.out)
-        )
 
-    return run
+SCHEDULES = [
+    Schedule(
+        name=f"portable.{path}",
+        path=path,
+        layouts=(row_major.NAME,),
+        features=Feature.NONE,
+        layers=(MOE,) if path == DIRECT else (MOE, DENSE),
+        has_atomic_sums=True,
+        why_not=_why_not,
+        candidates=partial(rules.candidates, path),
+        cost=untimed_cost,
+        bytes_per_token=rules.bytes_per_token,
+        arithmetic=lambda plan: plan,  # even block_m can change the MMA instruction
+        build="briskmoe.kernels.portable.launches:build",
+    )
+    for path in PATHS
+]

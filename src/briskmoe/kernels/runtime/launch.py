@@ -19,6 +19,17 @@ from briskmoe.specs import Target
 Grid = tuple[int, int]
 
 
+def named(job: str) -> Callable[[Any], str]:
+    """The `repr` of a kernel, which is its name in a profile. A GEMM's also has its role."""
+
+    def name(variant: Any) -> str:
+        constant = variant.constants[[*variant.signature][-1]]
+        role = getattr(getattr(constant, "gemm", constant), "role", None)
+        return "_".join(filter(None, ("briskmoe", role, job)))
+
+    return name
+
+
 @dataclass(eq=False)
 class Kernel:
     """A device function with its last parameter, the only compile-time one, filled in."""

@@ -9,8 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from briskmoe.checks.sizes import cdiv, round_up
-from briskmoe.kernels.family import Schedule
-from briskmoe.kernels.operands import Batch, Layer
+from briskmoe.kernels.operands import Batch, Block, Launcher, Layer
 from briskmoe.kernels.runtime.compiler import stream_getter
 from briskmoe.kernels.runtime.launch import Launch, recording
 
@@ -79,10 +78,10 @@ class _OnlyAllocating(TorchFunctionMode):
         return result
 
 
-def replay_of(schedule: Schedule, layer: Layer, batch: Batch, scratch_bytes: int) -> Replay | None:
-    """From meta tensors, `schedule` as a function of `batch + layer.tensors()`, if it only launches."""
+def replay_of(launcher: Launcher, layer: Layer | Block, batch: Batch, scratch_bytes: int) -> Replay | None:
+    """From meta tensors, `launcher` as a function of `batch + layer.tensors()`, if it only launches."""
     with recording() as launches, _OnlyAllocating() as watch:
-        schedule(layer, batch)
+        launcher(layer, batch)
     return Replay(launches, batch + layer.tensors(), scratch_bytes) if watch.holds else None
 
 

@@ -3,17 +3,20 @@
 import abc
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 
 from briskmoe.calls.unpacking import run_in_torch
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.families import schedule_of
-from briskmoe.kernels.operands import Batch, Layer
-from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.kernels.block import of_one_expert
+from briskmoe.kernels.operands import Batch, Block, Layer, RouterTensors
+from briskmoe.kernels.schedules import launcher_of
+from briskmoe.plans.shape import BLOCK, DENSE, Shape
+from briskmoe.routing import route
 from briskmoe.specs import BATCHED, Plan, Target
-from briskmoe.tools.synthetic import expert_map_of, random_batch, random_layer
+from briskmoe.tools.synthetic import call_of, expert_map_of, random_batch, random_layer
 from briskmoe.tools.timing import calls_per_round, cold_copies, time_calls
 
 ERROR_BOUNDS = {"a16": 0.01, "a8": 0.06, "a4": 0.30}  # relative L2, over 32 rows or more
@@ -41,7 +44,9 @@ class _Subject(abc.ABC):
         self.batch = Batch(x, routing_weights, ids, torch.empty_like(self.exact, dtype=x.dtype))
         self.expert_map = expert_map_of(shape, device)
         self.expert_bytes = sum(stack.codes.nbytes for stack in layer.stacks) // shape.experts
-        self.copies = _copies_of(layer) if shape.kind in (DENSE, BATCHED) else [layer]
+        self.copies: Sequence[Layer | Block] = (
+            _copies_of(layer) if shape.kind in (DENSE, BATCHED) else [layer]
+        )
 
     @abc.abstractmethod
     def time(self, bucket: int, plan: Plan) -> float:
@@ -58,10 +63,13 @@ class _Subject(abc.ABC):
 
     def _run(self, bucket: int, plan: Plan, call: int, batch: Batch) -> None:
         layer = self.copies[call % len(self.copies)]
-        schedule_of(layer.spec, self.shape.call(bucket), plan, self.target)(layer, batch)
+        launcher_of(layer.spec, call_of(self.shape, bucket, self.target.arch), plan, self.target)(
+            layer, batch
+        )
 
     def _check(self, plan: Plan, rows: torch.Tensor) -> None:
-        bound = max(ERROR_BOUNDS[precision] for precision in plan.precisions)
+        shared = plan.block.shared.precisions if plan.block and plan.block.shared else ()
+        bound = max(ERROR_BOUNDS[precision] for precision in plan.precisions + shared)
         errors, norms = (self.batch.out[rows] - self.exact[rows]).norm(dim=1), self.norms[rows]
         worst, overall = torch.stack([(errors / norms).max(), errors.norm() / norms.norm()]).tolist()
         if not worst <= WORST_ROW_FACTOR * bound:
@@ -110,6 +118,29 @@ class Benchmark(_Subject):
         return (torch.tensor(starts)[:, None] + torch.arange(tokens)).flatten().to(self.device)
 
 
+class BlockBenchmark(Benchmark):
+    """The router reads each logit from one column of x, so that no rounding can tip a choice."""
+
+    def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
+        self.columns = torch.arange(shape.experts * shape.expert_ranks, device=device) % shape.hidden
+        super().__init__(shape, largest_bucket, target, device)
+        weight = torch.nn.functional.one_hot(self.columns, shape.hidden).to(self.batch.x.dtype)
+        shared: Sequence[Layer | None] = [None]
+        if shape.shared_expert:
+            layer = random_layer(shape.shared_expert, device, target.arch)
+            self.exact += run_in_torch(layer, of_one_expert(self.batch.x))
+            self.norms, shared = self.exact.norm(dim=1), _copies_of(layer)
+        routed = cast(Layer, self.copies[0])
+        self.copies = [
+            Block(routed, RouterTensors(weight.clone(), None, None, None), each) for each in shared
+        ]
+
+    def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
+        x, _, _ = super()._inputs(largest_bucket)
+        x[len(x) // 2 :, : len(self.columns)] += torch.randn_like(x[0, : len(self.columns)])
+        return x, *(each.to(self.device) for each in route(x[:, self.columns].cpu(), self.shape.top_k))
+
+
 class BatchedBenchmark(_Subject):
     """Every bucket uses the first rows of each expert. Calls take turns at even and uneven counts."""
 
@@ -150,7 +181,9 @@ def set_up(shape: Shape, largest_bucket: int, target: Target, device: str) -> No
     """Puts a layer on the device for the `time_plan` jobs that follow."""
     open_device(device)
     _held.clear()
-    subject = BatchedBenchmark if shape.kind == BATCHED else Benchmark
+    subject = (
+        BatchedBenchmark if shape.kind == BATCHED else BlockBenchmark if shape.kind == BLOCK else Benchmark
+    )
     _held.append(subject(shape, largest_bucket, target, device))
 
 

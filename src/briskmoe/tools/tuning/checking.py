@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from briskmoe.plans.choice import usable_plan
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import ARCHITECTURES
-from briskmoe.tools.synthetic import meta_layer
+from briskmoe.tools.synthetic import call_of, meta_layer
 
 
 def why_illegal(row: Row) -> str | None:
@@ -14,7 +14,7 @@ def why_illegal(row: Row) -> str | None:
     where = f"{row.shape} at {row.bucket} tokens"
     try:
         layer = meta_layer(row.shape, row.arch).spec
-        usable_plan(row.plan, layer, row.shape.call(row.bucket), ARCHITECTURES[row.arch])
+        usable_plan(row.plan, layer, call_of(row.shape, row.bucket, row.arch), ARCHITECTURES[row.arch])
     except ValueError as error:
         return f"{row.plan!r} is not a legal plan for {where}: {error}"
     return None

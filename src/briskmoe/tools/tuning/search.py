@@ -12,7 +12,7 @@ HOPELESS = 1.5  # other tiles seldom win back more than this from a kind's first
 def kind(plan: Plan) -> tuple[object, ...]:
     """Within a kind, any up stage can be paired with any down stage."""
     stages = ((stage.precision, stage.tile.block_m) for stage in plan.stages)
-    return plan.family, plan.schedule, plan.atomic, *stages
+    return plan.schedule, plan.atomic, *stages
 
 
 def shortlist(ranked: Sequence[Plan], limit: int) -> list[Plan]:

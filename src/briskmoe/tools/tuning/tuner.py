@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool, Worker, WorkerError, WorkerLost, describe
 from briskmoe.plans.choice import suggested_plans
-from briskmoe.plans.shape import INVARIANT, MOE, Shape
+from briskmoe.plans.shape import BLOCK, INVARIANT, MOE, Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.specs import Plan, Target
 from briskmoe.tools.calls import LayerCall
-from briskmoe.tools.synthetic import meta_layer
+from briskmoe.tools.synthetic import call_of, meta_layer
 from briskmoe.tools.tuning import benchmark, search
 
 SET_UP_SECONDS = 120
@@ -81,7 +81,10 @@ def compile_before(call: LayerCall, key: str, deadline: float) -> bool:
 
 def layer_of(shape: Shape) -> Shape:
     """Shapes that differ only in what a call permits share their weights, kernels and times."""
-    return replace(shape, precision="", atomic=False, kind=MOE if shape.kind == INVARIANT else shape.kind)
+    precision = shape.precision * (shape.kind == BLOCK)  # its shared expert's plan depends on it
+    return replace(
+        shape, precision=precision, atomic=False, kind=MOE if shape.kind == INVARIANT else shape.kind
+    )
 
 
 class Jobs(NamedTuple):
@@ -134,7 +137,7 @@ class Tuner:
 
     def _task(self, shape: Shape, bucket: int) -> _Task:
         layer = meta_layer(layer_of(shape), self._target.arch).spec
-        ranked = suggested_plans(layer, shape.call(bucket), self._target)
+        ranked = suggested_plans(layer, call_of(shape, bucket, self._target.arch), self._target)
         return _Task(shape, bucket, ranked, search.shortlist(ranked, self._limits.candidates))
 
     def _submit(self, tasks: list[_Task], index: int, deadline: float) -> None:
@@ -147,7 +150,7 @@ class Tuner:
     def _compile(self, task: _Task, plan: Plan, priority: int, deadline: float) -> None:
         layer = layer_of(task.shape)
         if (entry := (layer, task.bucket, plan)) not in self._needs:
-            call = LayerCall(layer, layer.call(task.bucket), plan, self._target)
+            call = LayerCall(layer, call_of(layer, task.bucket, self._target.arch), plan, self._target)
             try:
                 keys = [launch.variant.key for launch in call.launches()]
             except Exception as error:

@@ -1,1 +1,0 @@
-"""Kernels and device functions that every family uses."""

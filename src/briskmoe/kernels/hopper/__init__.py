@@ -1,1 +1,0 @@
-"""Gluon kernels for sm_90."""

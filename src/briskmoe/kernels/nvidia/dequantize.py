@@ -1,0 +1,225 @@
+"""A lane's codes as tensor-core operands: all that NVIDIA's kernels know of a format.
+
+`words` and `scales` are what one lane holds of one fragment, in the order of `layouts/fragments.py`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from briskmoe.kernels.layouts import fragments
+from briskmoe.kernels.nvidia import ptx
+from briskmoe.specs import StackSpec
+
+_LARGEST_EXPONENT = gl.constexpr(fragments.LARGEST_EXPONENT)
+_LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
+_INT4_SHORTFALL = gl.constexpr(fragments.INT4_SHORTFALL)
+scale_words = gluon.constexpr_function(fragments.scale_words)
+
+
+@gluon.constexpr_function
+def result_factor(stack: StackSpec, precision: str) -> float:
+    """Undoes the power of two by which `to_bf16` or `to_fp8` gives weights too large."""
+    encoding = 0.5 if stack.element == "e4m3fnuz" else 1.0
+    if stack.format.has_global_scale:
+        return 2.0**8
+    if stack.element == "e2m1":
+        return 2.0**-6 if precision == "a8" else 0.5
+    if stack.element == "int4" and precision == "a16":
+        return 2.0**_INT4_SHORTFALL.value
+    return encoding * (2.0**-7 if stack.format.is_mx and precision == "a16" else 1.0)
+
+
+@gluon.constexpr_function
+def _shortfall(stack: StackSpec) -> int:
+    """A code's bits become the lowest of a bf16, which is then too small by this power of two."""
+    return {"bf16": 0, "fp16": 0, "e2m1": 126, "int4": _INT4_SHORTFALL.value}.get(stack.element, 120)
+
+
+@gluon.constexpr_function
+def activation_boost(stack: StackSpec) -> int:
+    """The power of two by which activations must grow, so that products with `widen` stay normal numbers."""
+    return 0 if stack.must_scale_weights else _shortfall(stack) // 2
+
+
+@gluon.constexpr_function
+def boosted_factor(stack: StackSpec) -> float:
+    """Brings those products, times their `late_scale`, to the size of products with `to_bf16`."""
+    if stack.must_scale_weights:
+        return 1.0
+    is_made_up = stack.format.is_mx or stack.element == "int4"  # by the scales, or by `result_factor`
+    return 2.0 ** ((0 if is_made_up else _shortfall(stack)) - activation_boost(stack))
+
+
+@gluon.jit
+def late_scale(scale: gl.tensor) -> gl.tensor:
+    """A group scale as float32, for sums instead of weights."""
+    if scale.dtype == gl.uint8:
+        scale = (scale.to(gl.int32) << 23).to(gl.float32, bitcast=True)
+    return scale.to(gl.float32)
+
+
+@gluon.constexpr_function
+def _scale_index(stack: StackSpec, group: int, half: int) -> int:
+    """Among the lane's scales of one step."""
+    groups = 128 // min(stack.group or 128, 128)
+    return half * groups + group * groups // 4
+
+
+@gluon.constexpr_function
+def _scale_half(stack: StackSpec, group: int, half: int) -> int:
+    """Which of the two values of `_scale_pair` is the group's."""
+    if stack.format.has_global_scale:
+        return group % 2
+    has_two = stack.scale_dtype in ("bfloat16", "float16") and not stack.zero_points
+    return _scale_index(stack, group, half) % 2 * has_two
+
+
+@gluon.jit
+def _scale_pair(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
+    """Two bf16. One scales the group and makes up its shortfall; the other may be another group's."""
+    INDEX: gl.constexpr = _scale_index(STACK, GROUP, HALF)
+    if STACK.format.has_blocks:
+        pair = ptx.pair_of(scales[HALF].to(gl.float32, bitcast=True) * 2.0**120)
+    elif STACK.scale_dtype == "uint8":
+        pair = ptx.byte_of(scales[HALF], GROUP, 128)
+    elif STACK.format.has_global_scale:
+        # Two e4m3 scales at once. Lanes 0 and 1 of a quad hold a group's first 16 columns.
+        selectors = 0xA280 + 0x4444 * (GROUP // 2) + 0x1111 * (ptx.lane_in_quad(scales[0]) >> 1)
+        pair = ptx.pick_bytes(scales[2 * HALF], scales[2 * HALF + 1], selectors) * 16 & -0x780F7810
+        pair = ptx.multiply_pairs(ptx.multiply_pairs(pair, 0x7B807B80), 0x7A807A80)  # by 2^120, then 2^118
+    elif STACK.scale_dtype == "float32":
+        pair = ptx.pair_of(scales[INDEX].to(gl.float32, bitcast=True))
+    else:
+        pair = scales[INDEX if STACK.zero_points else INDEX // 2]
+        if STACK.scale_dtype == "float16":
+            pair = ptx.fp16_pair_to_bf16(pair)
+    return pair
+
+
+@gluon.jit
+def _nibble_pair(word: gl.tensor, PAIR: gl.constexpr) -> gl.tensor:
+    """Two codes as subnormal bf16. A nibble in the lowest byte then needs no shift."""
+    return (word >> PAIR // 2 * 8) & 0x000F000F << PAIR % 2 * 4
+
+
+@gluon.jit
+def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scales: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """(code − 8) × one of two scales, rounded once."""
+    slopes = ptx.multiply_pairs(scales, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
+    # The last term is 0x80008000, the two signs.
+    offsets = ptx.multiply_pairs(scales, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000)
+    slope, offset = ptx.repeat_half(slopes, WHICH), ptx.repeat_half(offsets, WHICH)
+    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, PAIR), slope, offset)
+
+
+@gluon.jit
+def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
+    """Four bf16 pairs, not yet scaled: the lane's eight codes in one half of the 32 columns of `words`."""
+    pairs = ()
+    for j in gl.static_range(4):
+        if STACK.bits == 16:
+            pair = words[2 * j + HALF]
+            if STACK.element == "fp16":
+                pair = ptx.fp16_pair_to_bf16(pair)
+        elif STACK.bits == 8:
+            if STACK.layout == "rows":
+                pair = ptx.pick_bytes(words[j // 2 * 2 + HALF], 0, 0x9180 + 0x2222 * (j % 2))
+            else:
+                pair = ptx.pick_bytes(words[HALF], words[2 + HALF], 0xC480 + 0x1111 * j)
+            pair = pair * 16 & -0x780F7810  # 0x87F087F0: the sign, and the rest as a bf16's lowest bits
+        elif STACK.element == "e2m1":
+            # The signs and magnitudes of two nibbles are moved apart at once.
+            signs = words[HALF] * 256 if j < 2 else words[HALF]
+            magnitudes = words[HALF] * 4 if j < 2 else words[HALF] >> 6
+            both = ptx.apply("lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, magnitudes, 0)
+            pair = (both if j % 2 else both * 16) & -0x7E3F7E40  # 0x81C081C0
+        else:
+            pair = _scale_int4(words[HALF], j, 0x3F803F80, 0)
+        pairs += (pair,)
+    return pairs
+
+
+@gluon.jit
+def to_bf16(
+    words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
+) -> gl.tuple:
+    """The same pairs, times their group's scale."""
+    WHICH: gl.constexpr = _scale_half(STACK, GROUP, HALF)
+    if len(scales) == 0:
+        pairs = widen(words, HALF, STACK)
+        if STACK.bits == 8:
+            pairs = [ptx.multiply_pairs(pair, 0x7B807B80) for pair in pairs]  # 2^120
+    elif STACK.element == "int4" and not STACK.zero_points:
+        pairs = ()
+        for j in gl.static_range(4):
+            pairs += (_scale_int4(words[HALF], j, _scale_pair(scales, GROUP, HALF, STACK), WHICH),)
+    else:
+        if STACK.zero_points:
+            offset = ptx.repeat_half(scales[_scale_index(STACK, GROUP, HALF)], 1)
+            pairs = _subtract_zero_point(words[HALF], offset)
+        else:
+            pairs = widen(words, HALF, STACK)
+        scale = ptx.repeat_half(_scale_pair(scales, GROUP, HALF, STACK), WHICH)
+        pairs = [ptx.multiply_pairs(pair, scale) for pair in pairs]
+    return pairs
+
+
+@gluon.jit
+def _subtract_zero_point(word: gl.tensor, offset: gl.tensor) -> gl.tuple:
+    pairs = ()
+    for j in gl.static_range(4):
+        slope = (127 + 133 - j % 2 * 4 - _INT4_SHORTFALL) * 0x00800080
+        pairs += (ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, j), slope, offset),)
+    return pairs
+
+
+@gluon.jit
+def to_fp8(
+    words: gl.tuple, scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr
+) -> gl.tuple:
+    """The same eight weights as two words of e4m3, for stacks that fold. Block scales are left out."""
+    if STACK.bits == 8:
+        quads = (words[HALF], words[2 + HALF])
+        if STACK.format.is_mx:
+            exponent = ptx.byte_of(scales[HALF], GROUP) - _LARGEST_EXPONENT
+            quads = [_add_to_exponents(quad, exponent) for quad in quads]
+    else:
+        word = words[HALF]
+        index = word & 0x77777777
+        first_tops, second_tops = (
+            ptx.pick_bytes(word * 16, word, 0xD9C8),
+            ptx.pick_bytes(word * 16, word, 0xFBEA),
+        )
+        first = _look_up(index, first_tops, scales, GROUP, HALF, STACK)
+        quads = (first, _look_up(ptx.upper_half(index), second_tops, scales, GROUP, HALF, STACK))
+    return quads
+
+
+@gluon.jit
+def _add_to_exponents(quad: gl.tensor, exponent: gl.tensor) -> gl.tensor:
+    """Four e4m3 times 2^`exponent`, from -15 to 0. Results below 2^-6 come out up to 2^-7 too small."""
+    # The mask is 0x80808080: a byte that underflows loses that bit.
+    lowered = (quad | -0x7F7F7F80) + exponent * 0x08080808
+    return lowered & (quad | 0x7F7F7F7F) & ptx.pick_bytes(lowered, 0, 0xBA98)
+
+
+@gluon.jit
+def _look_up(
+    index: gl.tensor,
+    tops: gl.tensor,
+    scales: gl.tuple,
+    GROUP: gl.constexpr,
+    HALF: gl.constexpr,
+    STACK: gl.constexpr,
+) -> gl.tensor:
+    """Four nibbles as e4m3, from their low bits and from a byte mask of their top bits."""
+    if STACK.element == "e2m1":
+        # The eight magnitudes, with the group's exponent added to all but zero. Lower groups hold only zeros.
+        exponent = ptx.byte_of(scales[HALF], GROUP) - _LOWEST_FOLDED
+        quad = ptx.pick_bytes(exponent * 0x08080800 + 0x14100800, exponent * 0x08080808 + 0x24201C18, index)
+        quad = ptx.apply("lop3.b32 $0, $1, $2, 0x80808080, 0xF8;", quad, tops, tops)
+    else:
+        positive = ptx.pick_bytes(0x44403800, 0x4E4C4A48, index)
+        negative = ptx.pick_bytes(-0x35333130, -0x473F3B38, index)  # 0xCACCCED0, 0xB8C0C4C8: -8 to -1
+        quad = positive & tops | negative & ~tops
+    return quad

@@ -1,0 +1,139 @@
+"""From a grouped GEMM's accumulators to memory. The packed order of rows gives each lane adjacent outputs."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from briskmoe.kernels.nvidia.dequantize import result_factor
+from briskmoe.kernels.nvidia.work_tile import WorkTile
+from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.ops.activation import activate
+from briskmoe.specs import Gemm
+
+
+@gluon.constexpr_function
+def _result_layout(tokens: int, columns: int) -> gl.DistributedLinearLayout:
+    run = columns // 32  # adjacent columns in one lane
+    registers = [[0, bit] for bit in (1, 2) if bit < run] + [
+        [bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens
+    ]
+    lanes = [[2, 0], [4, 0], [0, run], [0, 2 * run], [0, 4 * run]]
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * run], [0, 16 * run]], [], [tokens, columns])
+
+
+@gluon.jit
+def given_row(column: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    """From a place in the accumulators, where gate and up alternate, to a row as it was given."""
+    column = gl.minimum(column, G.stack.rows - 1)
+    return column % 2 * G.stack.outputs + column // 2 if G.stack.gated else column
+
+
+@gluon.jit
+def by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    """Two fragments' [64 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
+    TOKENS: gl.constexpr = first.shape[1]
+    accumulators = gl.reshape(gl.join(first, second), [4, 2, 8, TOKENS, 2])
+    results = gl.reshape(gl.permute(accumulators, (3, 0, 2, 4, 1)), [TOKENS, 128])
+    return gl.convert_layout(results, _result_layout(TOKENS, 128), assert_trivial=True)
+
+
+@gluon.jit
+def scale_results(
+    results: gl.tensor,
+    units: gl.tensor,
+    row_scales: gl.shared_memory_descriptor,
+    token_scales: gl.shared_memory_descriptor,
+    stack: PackedStack,
+    G: gl.constexpr,
+) -> gl.tensor:
+    """`units` holds what each accumulator is relative to, which is 1 unless there are row scales."""
+    LAYOUT: gl.constexpr = results.type.layout
+    if stack.row_scale is not None:
+        results *= (
+            units
+            * (row_scales.load(gl.SliceLayout(0, LAYOUT)) * result_factor(G.stack, G.precision))[None, :]
+        )
+    elif result_factor(G.stack, G.precision) != 1.0:
+        results *= result_factor(G.stack, G.precision)
+    if G.precision == "a8":
+        results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
+    return results
+
+
+@gluon.jit
+def _with_bias(
+    results: gl.tensor, stack: PackedStack, expert: gl.tensor, first_row: gl.tensor, G: gl.constexpr
+) -> gl.tensor:
+    if stack.bias is not None:
+        row = given_row(first_row + gl.arange(0, 128, gl.SliceLayout(0, results.type.layout)), G)
+        results += gl.load(stack.bias + expert * G.stack.rows + row).to(gl.float32)[None, :]
+    return results
+
+
+@gluon.jit
+def _store(
+    results: gl.tensor,
+    out: gl.tensor,
+    tile: WorkTile,
+    FIRST_TOKEN: gl.constexpr,
+    first_row: gl.tensor,
+    IN_MMA_ORDER: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    COLUMNS: gl.constexpr = results.shape[1]
+    token = FIRST_TOKEN + gl.arange(0, results.shape[0], gl.SliceLayout(1, results.type.layout))[:, None]
+    column = first_row // 128 * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, results.type.layout))
+    # Only two bits of the token index depend on the lane. The rest folds into immediate offsets.
+    own, constant = token & 6, token & ~6
+    inside = (constant < tile.tokens - own) & (column < G.stack.outputs)[None, :]
+    if IN_MMA_ORDER:  # as `quantize.prepare` gives it
+        column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
+        column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
+    PITCH: gl.constexpr = G.slab if G.slab else G.stack.outputs
+    address = out + ((tile.start + own).to(gl.int64) * PITCH + column[None, :]) + constant * PITCH
+    gl.store(address, results.to(out.dtype.element_ty), inside)
+
+
+@gluon.jit
+def store_activated(
+    results: gl.tensor,
+    operands: gl.tuple,
+    tile: WorkTile,
+    FIRST_TOKEN: gl.constexpr,
+    first_row: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    """The up GEMM's epilogue. An intermediate that stays in 16 bits goes straight to the down GEMM."""
+    stack, weights, order, out = operands
+    TOKENS: gl.constexpr = results.shape[0]
+    if G.weighted:
+        token = FIRST_TOKEN + gl.arange(0, TOKENS, gl.SliceLayout(1, results.type.layout))
+        results *= gl.load(
+            weights + gl.load(order.slot_of + tile.start + gl.minimum(token, tile.tokens - 1))
+        )[:, None]
+    results = _with_bias(results, stack, tile.expert, first_row, G)
+    if G.stack.gated:
+        gate, up = gl.split(gl.reshape(results, [TOKENS, 64, 2]))
+        results = gl.convert_layout(activate(gate, up, G), _result_layout(TOKENS, 64), assert_trivial=True)
+    else:
+        results = activate(results, None, G)
+    _store(results, out, tile, FIRST_TOKEN, first_row, G.output_precision == "a16", G)
+
+
+@gluon.jit
+def store_results(
+    results: gl.tensor,
+    operands: gl.tuple,
+    tile: WorkTile,
+    FIRST_TOKEN: gl.constexpr,
+    first_row: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    """The down GEMM's epilogue."""
+    stack, _, _, out = operands
+    _store(_with_bias(results, stack, tile.expert, first_row, G), out, tile, FIRST_TOKEN, first_row, False, G)
+
+
+@gluon.constexpr_function
+def epilogue_of(gemm: Gemm) -> object:
+    """A function of scaled results, (stack, routing weights, order, out), the tile and their place in it."""
+    return store_activated if gemm.role == "up" else store_results

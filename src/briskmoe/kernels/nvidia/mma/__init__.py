@@ -1,0 +1,1 @@
+"""Kernels that multiply with `mma.sync`, and load weights from memory straight into registers."""

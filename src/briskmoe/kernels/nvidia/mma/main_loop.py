@@ -1,0 +1,373 @@
+"""A warp's work on one step of its fragments, with weights that go from memory straight to registers.
+
+Tensors are [warps over rows, warps over columns, lanes], or broadcast to that. A step is given as a pair,
+(start, constant distance from it), so that the loads of a round share their address registers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from briskmoe.kernels.nvidia import ptx
+from briskmoe.kernels.nvidia.dequantize import (
+    activation_boost,
+    boosted_factor,
+    late_scale,
+    result_factor,
+    scale_words,
+    to_bf16,
+    widen,
+)
+from briskmoe.kernels.nvidia.registers import index_along, plain, stack_up, take_apart
+from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.ops.elements import decode_e8m0
+from briskmoe.kernels.runtime.gluon_names import barrier
+from briskmoe.specs import Gemm
+
+
+@gluon.constexpr_function
+def thread_layout(gemm: Gemm) -> gl.BlockedLayout:
+    tile = gemm.tile
+    return gl.BlockedLayout([1, 1, 1], [1, 1, 32], [tile.warps // tile.split_k, tile.split_k, 1], [2, 1, 0])
+
+
+@gluon.constexpr_function
+def step_count(gemm: Gemm) -> int:
+    return (gemm.stack.columns + 127) // 128
+
+
+@gluon.constexpr_function
+def is_narrow(gemm: Gemm) -> bool:
+    """With two tokens or one, each of a step's four groups has two of the MMA's eight columns to itself."""
+    return gemm.tile.block_m <= 2
+
+
+@gluon.constexpr_function
+def _scales_accumulators(gemm: Gemm) -> bool:
+    """Whether a step adds terms of one scale to each accumulator, so that weights need no scaling."""
+    return (is_narrow(gemm) and not gemm.stack.must_scale_weights) or gemm.stack.format.has_blocks
+
+
+@gluon.constexpr_function
+def _scale_type(gemm: Gemm) -> gl.dtype:
+    return getattr(gl, "float32" if gemm.stack.format.has_blocks else gemm.stack.scale_dtype)
+
+
+@gluon.constexpr_function
+def accumulator_factor(gemm: Gemm) -> float:
+    """What `multiply_step`'s accumulators must be multiplied by, beside their row's scale."""
+    return result_factor(gemm.stack, "a16") * (boosted_factor(gemm.stack) if is_narrow(gemm) else 1.0)
+
+
+@gluon.jit
+def place(block: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """This warp's fragments, which may lie past the last, its share of the columns, and the lane."""
+    LAYOUT: gl.constexpr = thread_layout(G)
+    ROW_WARPS: gl.constexpr = G.tile.warps // G.tile.split_k
+    FRAGS: gl.constexpr = G.tile.block_n // 16 // ROW_WARPS
+    first = (block * ROW_WARPS + index_along(0, ROW_WARPS, LAYOUT)) * FRAGS
+    frags = ()
+    for index in gl.static_range(FRAGS):
+        frags += (first + index,)
+    return frags, index_along(1, G.tile.split_k, LAYOUT), index_along(2, 32, LAYOUT)
+
+
+@gluon.jit
+def scalar(value: gl.tensor) -> gl.tensor:
+    """Of a value that all lanes share."""
+    return gl.max(gl.max(gl.max(value, 2), 1), 0)
+
+
+@gluon.jit
+def zeros(COUNT: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    SPLIT: gl.constexpr = G.tile.split_k
+    zero = gl.zeros([G.tile.warps // SPLIT, SPLIT, 32], gl.float32, thread_layout(G))
+    values = ()
+    for _ in gl.static_range(COUNT):
+        values += (zero,)
+    return values
+
+
+@gluon.jit
+def round_of(first: gl.tensor, part: gl.tensor, ITEMS: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """This warp's item for each stage, as (start, distance, exists). Absent ones repeat the last.
+
+    All of a round is loaded, then used. Refilling one stage at a time gains nothing, because the assembler
+    waits for all loads at once.
+    """
+    STAGES: gl.constexpr = G.tile.stages
+    ROUND: gl.constexpr = STAGES * G.tile.split_k
+    items = ()
+    for stage in gl.static_range(STAGES):
+        item = first + stage * G.tile.split_k + part
+        if (ITEMS - 1) // ROUND * ROUND + (stage + 1) * G.tile.split_k > ITEMS:
+            items += ((gl.minimum(item, ITEMS - 1), 0, item < ITEMS),)
+        else:
+            items += ((first + part, stage * G.tile.split_k, True),)
+    return items
+
+
+@gluon.jit
+def choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
+    chosen = ()
+    for index in gl.static_range(len(these)):
+        chosen += (gl.where(condition, these[index], those[index]),)
+    return chosen
+
+
+@gluon.jit
+def row_of(frag: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """Which of the matrix's rows, as they were given, the lane holds. Strips past the last repeat it."""
+    frag = gl.minimum(frag, (G.stack.rows + 31) // 32 * 2 - 1)
+    if G.stack.gated:
+        row = HALF * G.stack.outputs + frag // 2 * 16 + lane // 4 * 2 + frag % 2
+    else:
+        row = frag // 2 * 32 + lane // 4 * 4 + frag % 2 * 2 + HALF
+    return row
+
+
+@gluon.jit
+def load_row_terms(
+    stack: PackedStack, expert: gl.tensor, frags: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """The scale and the bias of each half of each fragment."""
+    terms = ()
+    for index in gl.static_range(2 * len(frags)):
+        row = expert * G.stack.rows + row_of(frags[index // 2], lane, index % 2, G)
+        scale = 1.0 if stack.row_scale is None else gl.load(stack.row_scale + row)
+        terms += ((scale, 0.0 if stack.bias is None else gl.load(stack.bias + row)),)
+    return terms
+
+
+@gluon.jit
+def load_spread_terms(
+    stack: PackedStack, expert: gl.tensor, frags: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """A quad's lanes have the same rows, so each holds the terms of just one fragment."""
+    return load_row_terms(stack, expert, (frags[0] + lane % 4 % len(frags),), lane, G)
+
+
+@gluon.jit
+def gather_terms(stack: PackedStack, spread: gl.tuple, lane: gl.tensor, FRAGS: gl.constexpr) -> gl.tuple:
+    """What `load_row_terms` would have given."""
+    terms = ()
+    for index in gl.static_range(2 * FRAGS):
+        scale, bias = spread[index % 2]
+        if FRAGS > 1 and stack.row_scale is not None:
+            scale = ptx.from_lane(scale, lane // 4 * 4 + index // 2)
+        if FRAGS > 1 and stack.bias is not None:
+            bias = ptx.from_lane(bias.to(gl.float32), lane // 4 * 4 + index // 2)
+        terms += ((scale, bias),)
+    return terms
+
+
+@gluon.jit
+def load_weights(
+    stack: PackedStack, expert: gl.tensor, frags: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """For each fragment, the lane's words of codes and its scales."""
+    if G.stack.layout == "rows":
+        weights = [_load_rows(stack, row_of(frag, lane, 0, G), step, lane, G) for frag in frags]
+    else:
+        # Fragments at constant distances share their address registers, as steps do.
+        TOTAL: gl.constexpr = G.stack.rows // 16
+        ARE_WHOLE: gl.constexpr = TOTAL % len(frags) == 0
+        first, weights = gl.minimum(frags[0], TOTAL - (len(frags) if ARE_WHOLE else 1)), ()
+        for index in gl.static_range(len(frags)):
+            frag = first, index if ARE_WHOLE else gl.minimum(index, TOTAL - 1 - first)
+            codes = _load_codes(stack, expert, frag, step, lane, G)
+            weights += ((codes, _load_scales(stack, expert, frag, step, lane, G) if G.stack.group else ()),)
+    return weights
+
+
+@gluon.jit
+def _load_codes(
+    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    STEP_WORDS: gl.constexpr = 64 * G.stack.bits
+    FRAG_WORDS: gl.constexpr = step_count(G) * STEP_WORDS
+    address = stack.codes + (expert * (G.stack.rows // 16) + frag[0]).to(gl.int64) * FRAG_WORDS
+    address = address + (step[0] * STEP_WORDS + lane * 4) + (frag[1] * FRAG_WORDS + step[1] * STEP_WORDS)
+    words = ()
+    for start in gl.static_range(0, STEP_WORDS, 128):
+        words += ptx.load_words(address + start, None, 4, True)
+    return words
+
+
+@gluon.jit
+def _load_scales(
+    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    WORDS: gl.constexpr = scale_words(G.stack)
+    ROWS: gl.constexpr = 1 if G.stack.format.has_blocks else 8  # of a fragment's half, that have their own
+    STEP_WORDS: gl.constexpr = G.stack.rows // 16 * ROWS * WORDS
+    address = stack.group_scale + (expert * step_count(G) + step[0]).to(gl.int64) * STEP_WORDS
+    address += (frag[0] * ROWS + lane // 4 % ROWS) * WORDS
+    distance = step[1] * STEP_WORDS + frag[1] * (ROWS * WORDS)
+    if _scales_accumulators(G):
+        GROUPS: gl.constexpr = 128 // min(G.stack.group, 128)
+        own = address.to(gl.pointer_type(_scale_type(G))) + lane % 4 * GROUPS // 4
+        own += distance // WORDS * (2 * GROUPS)
+        scales = (gl.load(own), gl.load(own + GROUPS))
+    else:
+        scales = ptx.load_words(address + distance, None, WORDS, True)
+    return scales
+
+
+@gluon.jit
+def _load_rows(
+    stack: PackedStack, row: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """As `load_weights`, from a row-major FP8 matrix."""
+    K: gl.constexpr = G.stack.columns
+    start = step[0] * 128 + lane % 4 * 16
+    words, scales = (), ()
+    for part in gl.static_range(2):
+        distance = step[1] * 128 + part * 64
+        distance = gl.minimum(distance, K - 16 - start) if K % 128 else distance
+        top = (stack.codes + row.to(gl.int64) * K + start + distance).to(gl.pointer_type(gl.int32))
+        upper, lower = ptx.load_words(top, None, 4, True), ptx.load_words(top + K // 4, None, 4, True)
+        for index in gl.static_range(4):
+            words += (upper[index], lower[index])
+    if G.stack.group:
+        scale = gl.load(stack.group_scale + (row // 128 * step_count(G) + step[0]) + step[1])
+        scale = decode_e8m0(scale) if G.stack.scale_dtype == "uint8" else scale
+        scales = (scale, scale)
+    return words, scales
+
+
+@gluon.jit
+def prefetch_rows(
+    stack: PackedStack, frag: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
+) -> None:
+    """Brings the first round of a row-major fragment into L2. More would hold up the preceding kernel."""
+    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k)
+    row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
+    is_mine = (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
+    ptx.prefetch_bytes(stack.codes + row * G.stack.columns, SIZE, is_mine)
+
+
+@gluon.jit
+def token_of(lane: gl.tensor, BLOCK: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """Which of the tile's tokens the lane loads."""
+    return lane // 4 % 2 if is_narrow(G) else 8 * BLOCK + lane // 4
+
+
+@gluon.jit
+def load_activations(
+    source: gl.tensor, row: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """The 16-bit pairs of one row that meet the lane's weights: four of each group, or of its own group.
+
+    They are zeros in a step that does not exist.
+    """
+    BY_ROWS: gl.constexpr = G.stack.layout == "rows"
+    start = step[0] * 128 + lane % 4 * (16 if BY_ROWS else 8)
+    if is_narrow(G):
+        start += lane // 16 * 64 + lane // 8 % 2 * (8 if BY_ROWS else 32)
+    pairs = ()
+    for group in gl.static_range(1 if is_narrow(G) else 4):
+        distance = step[1] * 128 + group // 2 * 64 + group % 2 * (8 if BY_ROWS else 32)
+        address = (source + (row * G.stack.columns + start) + distance).to(gl.pointer_type(gl.int32))
+        exists = step[2] & (start + distance < G.stack.columns) if G.stack.columns % 128 else step[2]
+        pairs += ptx.load_words(address, exists, 4, False)
+    return pairs
+
+
+@gluon.jit
+def as_operand(pairs: gl.tuple, source: gl.tensor, lane: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """Four bf16 pairs for each group. A narrow tile's lane gives zeros for all groups but its own."""
+    if source.dtype.element_ty == gl.float16:
+        pairs = [ptx.fp16_pair_to_bf16(pair) for pair in pairs]
+    if is_narrow(G):
+        own, pairs = pairs, ()
+        for group in gl.static_range(4):
+            factor = gl.where(lane // 8 == group, (127 + activation_boost(G.stack)) * 0x00800080, 0)
+            pairs += [ptx.multiply_pairs(pair, factor) for pair in own]
+    return pairs
+
+
+@gluon.jit
+def widen_step(weights: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    """A narrow tile's codes as bf16, in the order of 16-bit weights."""
+    STACK: gl.constexpr = G.stack
+    WIDTH: gl.constexpr = STACK.bits // 2
+    words = ()
+    for group in gl.static_range(4):
+        codes = weights[0][group * WIDTH : group * WIDTH + WIDTH]
+        upper, lower = widen(codes, 0, STACK), widen(codes, 1, STACK)
+        for index in gl.static_range(4):
+            words += (upper[index], lower[index])
+    ptx.compute_now(words)
+    return words, weights[1]
+
+
+@gluon.jit
+def multiply_step(
+    weights: gl.tuple, activations: gl.tuple, accumulators: gl.tuple, G: gl.constexpr
+) -> gl.tuple:
+    """Multiplies one fragment. For each eight tokens, it has accumulators of two halves × two tokens.
+
+    In a narrow tile, lane q sums the columns of group q.
+    """
+    words, scales = weights
+    STACK: gl.constexpr = G.stack
+    WIDTH: gl.constexpr = len(words) // 4
+    products = zeros(len(accumulators), G) if _scales_accumulators(G) else accumulators
+    for group in gl.static_range(4):
+        codes = words[group * WIDTH : group * WIDTH + WIDTH]
+        if len(words) > 2 * STACK.bits:  # from `widen_step`
+            upper, lower = codes[0::2], codes[1::2]
+        elif is_narrow(G) and _scales_accumulators(G):
+            upper, lower = widen(codes, 0, STACK), widen(codes, 1, STACK)
+        else:
+            upper = to_bf16(codes, () if _scales_accumulators(G) else scales, group, 0, STACK)
+            lower = to_bf16(codes, () if _scales_accumulators(G) else scales, group, 1, STACK)
+        updated = ()
+        for block in gl.static_range(len(activations)):
+            x = activations[block][4 * group : 4 * group + 4]
+            updated += multiply_32_columns(upper, lower, x, products[4 * block : 4 * block + 4])
+        products = updated
+    if _scales_accumulators(G):
+        added = ()
+        for index in gl.static_range(len(accumulators)):
+            added += (
+                accumulators[index]
+                + products[index] * (late_scale(scales[index // 2 % 2]) if G.stack.group else 1.0),
+            )
+        products = added
+    return products
+
+
+@gluon.jit
+def multiply_32_columns(upper: gl.tuple, lower: gl.tuple, x: gl.tuple, accumulators: gl.tuple) -> gl.tuple:
+    accumulators = ptx.mma((upper[0], lower[0], upper[1], lower[1]), x[:2], accumulators)
+    return ptx.mma((upper[2], lower[2], upper[3], lower[3]), x[2:], accumulators)
+
+
+@gluon.jit
+def reduce_over_columns(
+    accumulators: gl.tuple, part: gl.tensor, lane: gl.tensor, G: gl.constexpr, has_more: gl.tensor = False
+) -> gl.tuple:
+    """Reduces across the lanes and warps that share a row. Without `has_more`, the other warps exit."""
+    if is_narrow(G):
+        accumulators = [total + ptx.from_lane(total, lane ^ 1) for total in accumulators]
+        accumulators = [total + ptx.from_lane(total, lane ^ 2) for total in accumulators]
+    SPLIT: gl.constexpr = G.tile.split_k
+    if SPLIT > 1:
+        # gl.sum over warps takes three barriers, and its bank conflicts grow with the number of warps.
+        RUN: gl.constexpr = 2 if len(accumulators) % 4 else 4
+        WARPS: gl.constexpr = [G.tile.warps // SPLIT, SPLIT, 1, 1]
+        RUNS: gl.constexpr = gl.BlockedLayout([1, 1, 1, RUN], [1, 1, 32, 1], WARPS, [3, 2, 1, 0])
+        shares = ()
+        for first in gl.static_range(0, len(accumulators), RUN):
+            run = stack_up(accumulators[first : first + RUN])
+            shares += (gl.allocate_shared_memory(gl.float32, run.shape, plain(4), run),)
+        barrier()
+        ptx.exit_where(gl.where(has_more, False, part > 0))
+        accumulators = ()
+        for index in gl.static_range(len(shares)):
+            total = shares[index].slice(0, 1, 1).load(RUNS)
+            for other in gl.static_range(1, SPLIT):
+                total += shares[index].slice(other, 1, 1).load(RUNS)
+            accumulators += take_apart(total, thread_layout(G))
+    return accumulators

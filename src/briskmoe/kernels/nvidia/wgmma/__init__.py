@@ -1,0 +1,1 @@
+"""The warp-specialized grouped GEMM, which needs `wgmma` and TMA."""

@@ -1,0 +1,64 @@
+"""The schedules of the grouped GEMM, with their plans and costs."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from briskmoe.checks.sizes import cdiv
+from briskmoe.kernels import cost
+from briskmoe.kernels.layouts import fragments
+from briskmoe.kernels.nvidia import prefill_cost, slabs
+from briskmoe.kernels.nvidia.wgmma import limits
+from briskmoe.kernels.schedule import Schedule
+from briskmoe.specs import BATCHED, GROUPED, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target
+
+# Of one step of 128 columns.
+_CYCLES_PER_TOKEN = {"a8": 9.0, "a16": 17.0}
+_DECODING_CYCLES = {16: 200.0, 8: 300.0, 4: 500.0}
+_EPILOGUE_CYCLES_PER_TOKEN = 20.0  # of a tile
+
+
+def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
+    return limits.why_not_stage(layer.up, plan.up, target) or limits.why_not_stage(
+        layer.down, plan.down, target
+    )
+
+
+def _candidates(layer: LayerSpec, call: CallSpec, target: Target) -> Iterator[tuple[Stage, ...]]:
+    for block_m, precisions in itertools.product(
+        limits.BLOCK_MS, prefill_cost.precisions_of(layer, call, target)
+    ):
+        yield tuple(
+            Stage(precision, limits.deepest_tile(stack, precision, block_m, target))
+            for stack, precision in zip(layer.stacks, precisions)
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _gemm_us(stack: StackSpec, stage: Stage, call: CallSpec, target: Target) -> float:
+    tile, steps = stage.tile, fragments.steps_of(stack)
+    tiles, tokens = prefill_cost.tiles_and_tokens(limits.tile_widths(tile.block_m), call, stack.experts)
+    width = tokens / tiles
+    step = _DECODING_CYCLES[stack.bits] + _CYCLES_PER_TOKEN[stage.precision] * width
+    cycles = steps * step + _EPILOGUE_CYCLES_PER_TOKEN * width
+    work = prefill_cost.work_of(stack, stage, call, tiles)
+    return cost.microseconds(
+        work._replace(cycles=cycles, round_trips=cdiv(stack.columns, tile.block_k) / tile.stages), target
+    )
+
+
+SCHEDULES = [
+    Schedule(
+        name=f"wgmma.{name}",
+        path=path,
+        layouts=(fragments.NAME,),
+        features=Feature.WGMMA,
+        why_not=_why_not,
+        candidates=_candidates,
+        cost=functools.partial(prefill_cost.plan_us, _gemm_us),
+        bytes_per_token=slabs.bytes_per_token,
+        arithmetic=lambda plan: plan.precisions,  # a tile adds along K in one order, whatever its block_m
+        build=f"briskmoe.kernels.nvidia.wgmma.grouped:build_{name}",
+    )
+    for name, path in (("pipelined", GROUPED), ("batched", BATCHED))
+]

@@ -1,0 +1,1 @@
+"""Kernels and device functions that serve every GPU and layout."""
