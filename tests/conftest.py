@@ -15,12 +15,12 @@ ROOT = Path(__file__).parent.parent
 if not importlib.util.find_spec("triton"):
     collect_ignore = ["kernels"]
 elif os.environ.get("BRISKMOE_SIMULATE"):
-    from support import simulated
+    from support.stand_ins import simulated
 
     simulated.install()
 elif not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it while it is being imported
-    from support import interpreter
+    from support.stand_ins import interpreter
 
     interpreter.mend()
 
@@ -49,7 +49,7 @@ def child_env():
 @pytest.fixture(scope="session")
 def granite_folder():
     """Granite 3.1 1B, downloaded if need be."""
-    from support.granite import MODEL
+    from support.oracles.granite import MODEL
 
     try:
         return pytest.importorskip("huggingface_hub").snapshot_download(MODEL)

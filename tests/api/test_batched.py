@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import briskmoe
-from support import oracle
 from support.layers import Inputs, in_fp8, random_activations, random_model
+from support.oracles import oracle
 from support.public import assert_same_bits, experts_of
 
 CAPACITY, COUNTS = 75, [3, 0, 75, 17, 66]

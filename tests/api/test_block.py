@@ -6,8 +6,8 @@ import torch
 import briskmoe
 from briskmoe.calls import dispatch
 from briskmoe.kernels import packing
-from support import oracle
 from support.layers import Inputs, random_activations, random_model, seeded
+from support.oracles import oracle
 from support.public import assert_same_bits, experts_of
 from support.tuning_helpers import H100, layouts_of
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import briskmoe
-from support import oracle
 from support.layers import in_fp8, random_activations, random_inputs, random_model, seeded
+from support.oracles import oracle
 from support.public import assert_same_bits, experts_of, run
 
 EXPERTS, HIDDEN, INTER, TOP_K = 8, 256, 128, 2

@@ -5,8 +5,8 @@ import torch
 
 import briskmoe
 from briskmoe.calls import cpu_gemm
-from support import oracle
 from support.layers import FN, FNUZ, STORAGES, random_inputs, random_model
+from support.oracles import oracle
 from support.public import experts_of, run
 
 

@@ -8,8 +8,8 @@ import torch
 
 import briskmoe
 from briskmoe.calls.cpu_gemm import CpuGemm
-from support import oracle
 from support.layers import STORAGES, in_fp8, random_inputs, random_model
+from support.oracles import oracle
 from support.public import assert_same_bits, experts_of, run
 
 NAN = float("nan")

@@ -9,7 +9,7 @@ import briskmoe
 from briskmoe.calls import unpacking
 from briskmoe.formats import groups, reference
 from briskmoe.specs import PATHS
-from support import goldens, oracle
+from support.oracles import goldens, oracle
 from support.public import experts_of, run
 
 LAYERS = [

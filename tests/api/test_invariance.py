@@ -10,8 +10,8 @@ from briskmoe.plans.legality import why_not
 from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import write_table
 from briskmoe.specs import ARCHITECTURES, BUCKETS
-from support import oracle
 from support.layers import STORAGES, random_inputs, random_model
+from support.oracles import oracle
 from support.public import assert_same_bits, experts_of, run
 from support.tuning_helpers import H100, problem, row, shipped  # noqa: F401
 

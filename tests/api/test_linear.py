@@ -3,8 +3,8 @@ import torch
 
 import briskmoe
 from briskmoe import LinearWeight
-from support import oracle
 from support.layers import in_fp8, random_activations, random_stack, seeded
+from support.oracles import oracle
 from support.public import assert_same_bits
 
 STORAGES = ["fp8_channel", "fp8_channel_fnuz", "fp8_block", "fp8_block32_e8m0"]

@@ -8,8 +8,8 @@ import torch
 import briskmoe
 from briskmoe import Activation, Experts
 from briskmoe.formats.registry import FORMATS
-from support import oracle
 from support.layers import FNUZ, STORAGES, random_inputs, random_model, seeded
+from support.oracles import oracle
 from support.public import arguments_of, assert_same_bits, experts_of, run
 
 

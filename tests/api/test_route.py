@@ -5,8 +5,8 @@ import torch
 
 import briskmoe
 from briskmoe.specs import RoutingRule
-from support import oracle
 from support.layers import seeded
+from support.oracles import oracle
 
 RULES = {
     "softmax": (257, RoutingRule(9), False),

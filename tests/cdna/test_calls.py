@@ -9,9 +9,9 @@ from briskmoe.compat import aiter
 from briskmoe.kernels import packing
 from briskmoe.kernels.runtime import replay
 from briskmoe.kernels.runtime.launch import recording
-from support import oracle
-from support.aiter_calls import moe_call
 from support.layers import random_inputs, random_model
+from support.oracles import oracle
+from support.oracles.aiter_calls import moe_call
 from support.rig import MAIN, same_bits
 from support.tuning_helpers import layouts_of
 

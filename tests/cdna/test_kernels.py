@@ -12,7 +12,7 @@ from briskmoe.kernels.ops.sort import sort_slots
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import CallSpec
 from support.layers import random_inputs, random_model
-from support.oracle import assert_rows_match
+from support.oracles.oracle import assert_rows_match
 from support.rig import DEVICE, MAIN, Rig
 
 ARCH = MAIN.target.arch

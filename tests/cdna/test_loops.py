@@ -9,7 +9,7 @@ from briskmoe.specs import ARCHITECTURES, BUCKETS
 from briskmoe.tools.calls import LayerCall
 from briskmoe.tools.tuning.presets import PRESETS
 from simulator import loops
-from support.simulated import ARCH
+from support.stand_ins.simulated import ARCH
 from support.tuning_helpers import problem
 
 TARGET = ARCHITECTURES[ARCH]

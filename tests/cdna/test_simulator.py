@@ -12,8 +12,8 @@ from triton.runtime.jit import mangle_type
 
 import simulator
 from support.layers import seeded
-from support.oracle import E2M1
-from support.simulated import ARCH, FP8
+from support.oracles.oracle import E2M1
+from support.stand_ins.simulated import ARCH, FP8
 
 only_gfx950 = pytest.mark.skipif(ARCH != "gfx950", reason="an instruction of gfx950")
 

@@ -11,7 +11,7 @@ from briskmoe.plans.shape import Shape
 from briskmoe.tools.bench.measure import PeerResult, Row
 from briskmoe.tools.bench.report import Series, as_json
 from briskmoe.tools.timing import Ceilings
-from support.paced_engine import PacedEngine
+from support.stand_ins.paced_engine import PacedEngine
 
 
 def cell(name, tokens, ours, precision="a8", **peers):

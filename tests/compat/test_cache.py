@@ -10,7 +10,7 @@ import briskmoe
 from briskmoe.compat import aiter
 from briskmoe.compat.aiter import _cache
 from briskmoe.kernels import packing
-from support.aiter_calls import DEVICES, model_arguments, moe_call, same_bytes
+from support.oracles.aiter_calls import DEVICES, model_arguments, moe_call, same_bytes
 
 WEIGHTS = "w1", "w2", "w1_scale", "w2_scale"
 

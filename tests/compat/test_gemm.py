@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from briskmoe.compat import aiter
-from support import oracle
-from support.aiter_calls import DEVICES, same_bytes
+from support.oracles import oracle
+from support.oracles.aiter_calls import DEVICES, same_bytes
 
 FP8 = torch.float8_e4m3fn
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from briskmoe.compat import aiter
-from support import goldens, oracle
-from support.aiter_calls import DEVICES, model_arguments, moe_call, read, same_bytes
+from support.oracles import goldens, oracle
+from support.oracles.aiter_calls import DEVICES, model_arguments, moe_call, read, same_bytes
 
 LAYERS = """q0_bf16 q0_g1u0 q1_fp8_tensor q2_doweight_stage1 q2_expert_mask q2_fnuz q2_fp16 q2_fp8_token
 q2_gelu q3_fp8_int4 q4_mxfp4 q4_unshuffled q5_fp8_block q6_a16w4 q6_situv2 q7_a8w4 q7_padding

@@ -16,8 +16,8 @@ from briskmoe.compat.aiter import ActivationType, GateMode, QuantType
 from briskmoe.formats.registry import FORMATS
 from briskmoe.formats.stack import WeightStack
 from briskmoe.specs import ARCHITECTURES
-from support import goldens, oracle
-from support.aiter_calls import moe_call, same_bytes
+from support.oracles import goldens, oracle
+from support.oracles.aiter_calls import moe_call, same_bytes
 
 FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 

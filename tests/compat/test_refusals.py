@@ -5,7 +5,7 @@ import torch
 
 from briskmoe.compat import aiter
 from briskmoe.compat.aiter import ActivationType, QuantType
-from support.aiter_calls import moe_call
+from support.oracles.aiter_calls import moe_call
 
 ONE = torch.ones(1)
 FP8 = torch.float8_e4m3fn

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from briskmoe import Experts
-from support import oracle
 from support.layers import FN, FNUZ, STORAGES, random_model
+from support.oracles import oracle
 from support.public import experts_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

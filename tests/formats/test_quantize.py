@@ -9,8 +9,8 @@ from briskmoe import Experts
 from briskmoe.formats import chunks, groups, quantize
 from briskmoe.formats.elements import decode_e2m1
 from briskmoe.formats.registry import FORMATS
-from support import goldens, oracle
 from support.layers import FN, FNUZ, seeded
+from support.oracles import goldens, oracle
 from support.public import as_bytes, assert_same_bits
 
 

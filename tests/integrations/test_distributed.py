@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from support.expert_parallel_rank import compare_with_one_process, run_sharded_transformers_model
 from support.ranks import run_ranks
+from support.scripts.expert_parallel_rank import compare_with_one_process, run_sharded_transformers_model
 from support.tiny_models import distance, logits_of, tiny_model
 
 

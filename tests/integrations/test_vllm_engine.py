@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.vllm_engines import NEW_TOKENS
+from support.scripts.vllm_engines import NEW_TOKENS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
@@ -47,7 +47,7 @@ def result_of(request, tmp_path_factory, child_env):
         env |= {"VLLM_BATCH_INVARIANT": str(int(job == "invariant"))}
         env |= {"VLLM_RELOAD_MODE": "direct"} if job == "updated" else {}  # 0.26 reloads only layerwise
         with result.with_suffix(".log").open("w") as log:
-            command = [sys.executable, "-m", "support.vllm_engines", job, name, result]
+            command = [sys.executable, "-m", "support.scripts.vllm_engines", job, name, result]
             processes[job, name, setting] = result, subprocess.Popen(command, env=env, stdout=log, stderr=log)
 
     def wait(job, name, is_served=True):

@@ -10,8 +10,8 @@ from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.operands import Batch, Layer
 from briskmoe.plans.candidates import candidates
 from briskmoe.specs import CallSpec, LayerSpec, bucket_of
-from support import oracle
 from support.layers import in_fp8, random_activations, random_stack, seeded
+from support.oracles import oracle
 from support.rig import (
     BACKENDS,
     DEVICE,

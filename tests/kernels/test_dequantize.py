@@ -5,8 +5,9 @@ import torch
 
 from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
 from briskmoe.kernels.packing import pack, unpack
-from support import lanes, oracle
 from support.layers import STORAGES, random_stack, seeded
+from support.oracles import oracle
+from support.stand_ins import lanes
 
 
 def stack_of(storage):

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import briskmoe
 from briskmoe.specs import DIRECT, GROUPED, SMALL_BATCH
-from support import granite, oracle
+from support.oracles import granite, oracle
 
 # Relative L2 error of the whole result. With FP8 it includes the rounding of the weights.
 BOUNDS = {("unquantized", "a16"): 0.01, ("fp8_channel", "a16"): 0.06, ("fp8_channel", "a8"): 0.08}

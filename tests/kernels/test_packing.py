@@ -9,8 +9,8 @@ from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
 from briskmoe.kernels.layouts.mfma import NAME as MFMA
 from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.packing import layout_for, pack, unpack
-from support import oracle
 from support.layers import FN, FNUZ, STORAGES, legal_size, map_tensors, random_stack
+from support.oracles import oracle
 
 each_storage = pytest.mark.parametrize("storage", STORAGES)
 

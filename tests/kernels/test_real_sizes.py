@@ -12,8 +12,8 @@ from briskmoe.kernels.ops.chunking import scratch_bytes
 from briskmoe.kernels.runtime.launch import recording
 from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, SMALL_BATCH, CallSpec
-from support import oracle
 from support.layers import map_tensors, random_inputs, random_model, seeded
+from support.oracles import oracle
 from support.rig import BACKENDS, MAIN, Rig, case, cases, same_bits
 
 pytestmark = pytest.mark.gpu

@@ -5,8 +5,8 @@ import torch
 
 from briskmoe.kernels.routers import router_plan
 from briskmoe.specs import BlockSpec, CallSpec, RoutingRule
-from support import oracle
 from support.layers import seeded
+from support.oracles import oracle
 from support.rig import DEVICE, MAIN, NEEDS_MMA, ON_GPU, route_with_kernel
 
 pytestmark = [pytest.mark.gpu] * ON_GPU

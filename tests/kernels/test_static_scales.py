@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from briskmoe.specs import GROUPED
-from support import oracle
 from support.layers import random_inputs, random_model
+from support.oracles import oracle
 from support.rig import BACKENDS, Rig, case
 
 STORAGES = {"fp8_tensor": 448, "fp8_channel_fnuz": 240, "int4_channel": 448}

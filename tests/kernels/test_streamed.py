@@ -5,9 +5,9 @@ import torch
 
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import GROUPED, CallSpec
-from support.lanes import IN_FRAGMENTS
 from support.layers import STORAGES, random_inputs, random_model
 from support.rig import MAIN, NEEDS_MMA, Rig
+from support.stand_ins.lanes import IN_FRAGMENTS
 
 pytestmark = [pytest.mark.gpu, NEEDS_MMA]
 

@@ -9,8 +9,8 @@ import torch
 
 from briskmoe.activation import Activation
 from briskmoe.specs import DIRECT, GROUPED
-from support import oracle
 from support.layers import in_fp8, random_inputs, random_model
+from support.oracles import oracle
 from support.rig import BACKENDS, MAIN, Rig, case, cases
 
 # name: (storage, options of the model, factor on x that brings the activation's features into play)

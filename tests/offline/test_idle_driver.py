@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from support import idle_driver
+from support.stand_ins import idle_driver
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_HANDLE = 1, 200, 400
 MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_MEMORY_MODE = 8, 17

@@ -1,1 +1,1 @@
-"""Helpers that the tests share. Nothing here is imported by the library."""
+"""What the tests share. The modules here build their inputs and run them; the library imports none."""

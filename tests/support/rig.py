@@ -18,7 +18,8 @@ from briskmoe.kernels.schedules import launcher_of
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import why_not
 from briskmoe.specs import ARCHITECTURES, PATHS, CallSpec, Feature, LayerSpec, Target, bucket_of, target_of
-from support import oracle, simulated
+from support.oracles import oracle
+from support.stand_ins import simulated
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

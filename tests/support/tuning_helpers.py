@@ -58,7 +58,7 @@ def command_line(*arguments):
 def run_helper(module, *arguments, env, silent=False):
     """What a module of this folder prints as JSON, when it is run as a script."""
     env = env | {"PYTHONPATH": os.pathsep.join([env["PYTHONPATH"], str(Path(__file__).parent.parent)])}
-    command = [sys.executable, "-m", f"support.{module}", *arguments]
+    command = [sys.executable, "-m", f"support.scripts.{module}", *arguments]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and not (silent and done.stderr), done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])

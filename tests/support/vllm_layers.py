@@ -1,6 +1,6 @@
 """Builds real vLLM MoE layers on a CPU, without vLLM's compiled extensions."""
 
-from support.vllm_cpu import OLD  # isort: skip
+from support.stand_ins.vllm_cpu import OLD  # isort: skip
 
 import contextlib
 import json

@@ -15,7 +15,7 @@ from briskmoe.plans.table_file import Row, read_table, write_table
 from briskmoe.specs import ARCHITECTURES, BATCHED
 from briskmoe.tools.tuning import search
 from briskmoe.tools.tuning.tuner import Limits, Rejected, Timed, Tuner, Untuned
-from support.tuning_fakes import TOO_MANY_EXPERTS, cost, fake_jobs
+from support.stand_ins.tuning_fakes import TOO_MANY_EXPERTS, cost, fake_jobs
 from support.tuning_helpers import H100, SMALL, problem
 
 CARD = replace(ARCHITECTURES["sm_89"], card="=A card")

@@ -8,6 +8,6 @@ if not importlib.util.find_spec("sglang"):  # .ci/sglang installs it
 
 @pytest.fixture(scope="session", autouse=True)
 def engine(tmp_path_factory):
-    from support import sglang_cpu
+    from support.stand_ins import sglang_cpu
 
     sglang_cpu.start(tmp_path_factory.mktemp("sglang"))

@@ -1,4 +1,4 @@
-from support.aiter_call_sites import check_call_sites
+from support.oracles.aiter_call_sites import check_call_sites
 
 
 def test_the_aiter_drop_in_takes_or_refuses_each_moe_call():

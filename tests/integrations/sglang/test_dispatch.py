@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import briskmoe
-from support import deep_ep, engine_checkpoints, oracle
-from support.sglang_cpu import as_rank, batch, build_layer, forward, load_layer, quant_config_of
+from support import engine_checkpoints
+from support.oracles import oracle
+from support.stand_ins import deep_ep
+from support.stand_ins.sglang_cpu import as_rank, batch, build_layer, forward, load_layer, quant_config_of
 
 
 def loaded(name, folder, intermediate=256, **options):

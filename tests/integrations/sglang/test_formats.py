@@ -8,8 +8,9 @@ from safetensors.torch import save_file
 
 import briskmoe
 from briskmoe.kernels import packing
-from support import engine_checkpoints, oracle
-from support.sglang_cpu import (
+from support import engine_checkpoints
+from support.oracles import oracle
+from support.stand_ins.sglang_cpu import (
     batch,
     build_layer,
     forward,

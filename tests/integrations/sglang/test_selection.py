@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from briskmoe.integrations import sglang as plugin
-from support.sglang_cpu import build_layer
+from support.stand_ins.sglang_cpu import build_layer
 
 
 @pytest.fixture

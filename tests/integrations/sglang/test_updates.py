@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import briskmoe
 from support import engine_checkpoints
-from support.sglang_cpu import batch, forward, layer_of, load_model, updater_of
+from support.stand_ins.sglang_cpu import batch, forward, layer_of, load_model, updater_of
 
 BATCH = batch()
 

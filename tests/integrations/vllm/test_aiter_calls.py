@@ -1,7 +1,7 @@
 import pytest
 
-from support.aiter_call_sites import check_call_sites
-from support.vllm_cpu import OLD
+from support.oracles.aiter_call_sites import check_call_sites
+from support.stand_ins.vllm_cpu import OLD
 
 
 @pytest.mark.skipif(OLD, reason="the drop-in follows the calls of vLLM 0.35")

@@ -12,9 +12,9 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import Batche
 
 from briskmoe import Experts, fused_moe
 from briskmoe.integrations.vllm import _kernel, _method
-from support import deep_ep_buffer
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.stand_ins import deep_ep_buffer
 
 FP8_ROUNDING = 0.06
 

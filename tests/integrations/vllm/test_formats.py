@@ -14,8 +14,8 @@ from briskmoe.integrations.vllm import _kernel
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import tiny_model
-from support.vllm_cpu import OLD
 
 SIZES = {"experts": 4, "hidden": 256, "intermediate": 384}
 NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")

@@ -8,7 +8,7 @@ import json
 import torch
 
 from support import vllm_layers as vllm
-from support.vllm_cpu import OLD
+from support.stand_ins.vllm_cpu import OLD
 
 LEFT_TO_VLLM = {"moonshotai--Kimi-K3": "vLLM 0.26 has neither this model nor its activation"} if OLD else {}
 # By the first of these that the name contains; the rest are not quantized.

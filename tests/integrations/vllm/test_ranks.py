@@ -9,10 +9,10 @@ from briskmoe import Experts, fused_moe
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
-from support import vllm_ranks
 from support.ranks import run_ranks
+from support.scripts import vllm_ranks
+from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance, tiny_model
-from support.vllm_cpu import OLD
 
 # The intermediate size, and that of a tensor-parallel shard. 0.35 cuts an FP8 block; others are padded.
 WIDTHS = {

@@ -16,8 +16,8 @@ from briskmoe.integrations.vllm import _routing
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance, tiny_model
-from support.vllm_cpu import OLD
 
 NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")
 EXPERTS, HIDDEN = 16, 64

@@ -10,8 +10,8 @@ import briskmoe
 from briskmoe.kernels import packing
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance
-from support.vllm_cpu import OLD
 
 NAMES = (
     "bf16",

@@ -1,6 +1,6 @@
 """Compiles each format's kernels for one architecture, and prints what they are made of as JSON.
 
-Run as `python -m support.tuning_compile ARCH PATH...`, in a process that does not interpret.
+Run as `python -m support.scripts.tuning_compile ARCH PATH...`, in a process that does not interpret.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Prints, as JSON, what the driver is asked to launch when calls are worked out and when they are replayed.
 
-Run as `python -m support.replayed_calls`, in a process that has no GPU and does not interpret.
+Run as `python -m support.scripts.replayed_calls`, in a process that has no GPU and does not interpret.
 """
 
 import json
@@ -14,7 +14,7 @@ from briskmoe.calls import dispatch
 from briskmoe.plans import tables
 from briskmoe.plans.shape import Shape
 from briskmoe.tools import synthetic
-from support import idle_driver
+from support.stand_ins import idle_driver
 
 PLAIN = Shape("fp8_channel", 128, 128, experts=8, top_k=2)
 BIASED = replace(PLAIN, format="mxfp4", element="", scale_dtype="", bias_dtype="bfloat16")

@@ -1,6 +1,6 @@
 """Serves one layer at many batch sizes, and prints how many kernels that compiled.
 
-Run as `python -m support.tuning_server [warm] [short]`. Without a GPU, the idle driver takes the launches.
+Run as `python -m support.scripts.tuning_server [warm] [short]`. Without a GPU, the idle driver serves.
 """
 
 import json
@@ -13,7 +13,7 @@ import triton
 import briskmoe
 from briskmoe.plans.shape import Shape
 from briskmoe.tools import synthetic
-from support import idle_driver
+from support.stand_ins import idle_driver
 
 # With every expert chosen, all long batches have one tile size, so there are few kernels to build.
 LAYER = Shape("fp8_channel", 256, 128, experts=8, top_k=8)

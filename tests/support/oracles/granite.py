@@ -1,6 +1,6 @@
 """One real MoE layer, with the hidden states and routing of a real prompt, and transformers' own result.
 
-`python tests/support/granite.py` saves a slice of it for a GPU machine that cannot reach the Hub.
+`python tests/support/oracles/granite.py` saves a slice of it for a GPU machine that cannot reach the Hub.
 """
 
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 3
-SLICE_FILE = Path(__file__).parents[2] / ".carry" / "granite.safetensors"
+SLICE_FILE = Path(__file__).parents[3] / ".carry" / "granite.safetensors"
 PROMPT = (
     "A lighthouse keeper logs the weather four times a day. On 12 March the wind rose from 15 to 48 knots "
     "in under three hours, and the supply boat turned back. Write a Python function that finds the largest "

@@ -1,6 +1,6 @@
 """Prints as JSON the kernels that `prebuild --block` would compile, and those that `moe_block` launches.
 
-Run as `python -m support.prebuilt_block FOLDER`, in a process that does not interpret.
+Run as `python -m support.scripts.prebuilt_block FOLDER`, in a process that does not interpret.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Warms a layer up under several of Triton's settings, and prints as JSON what each time compiled and logged.
 
-Run as `python -m support.warm_ups FOLDER`, in a process that has no GPU and does not interpret.
+Run as `python -m support.scripts.warm_ups FOLDER`, in a process that has no GPU and does not interpret.
 """
 
 import json
@@ -18,7 +18,7 @@ from briskmoe.kernels.runtime.launch import _resident, recording
 from briskmoe.kernels.runtime.parallel import load_together
 from briskmoe.plans.shape import Shape
 from briskmoe.tools import synthetic
-from support import idle_driver
+from support.stand_ins import idle_driver
 
 LAYER = Shape("fp8_channel", 128, 128, experts=8, top_k=2)
 compiled, logged = [], []

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from briskmoe.compat import aiter
-from support import goldens
+from support.oracles import goldens
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

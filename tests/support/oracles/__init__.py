@@ -1,0 +1,1 @@
+"""What is right: a float64 layer, and what other libraries compute or call."""
