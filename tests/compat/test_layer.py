@@ -276,3 +276,12 @@ def test_relu2(test_data):
     call, model, batch = case(test_data, "q0_g1u0")
     out = aiter.fused_moe(**call | {"activation": ActivationType.Relu2})
     oracle.assert_rows_match(out, oracle.moe(changed(model, activation=Activation("relu2")), batch))
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 6), torch.float32), ((2, 6, 4), torch.float8_e4m3fn)])
+def test_interleave_gate_up_rows(shape, dtype):
+    w = torch.randn(shape).to(dtype)
+    got = aiter.interleave_gate_up_rows(w)
+    assert got.dtype == dtype and torch.equal(got.float(), w.float()[:, [0, 3, 1, 4, 2, 5]])
+    with pytest.raises(ValueError, match=r"expected .*\[E, 2I, \.\.\.\]"):
+        aiter.interleave_gate_up_rows(w[:, 1:])

@@ -7,6 +7,7 @@ import json
 import os
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from vllm.config import (
@@ -26,18 +27,22 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import briskmoe
+from briskmoe.integrations.vllm import _features
 from support.checkpoint_writers import MODULE
 from support.tiny_models import distance
 
 TOP_K = 2
 BF16_ROUNDING = 2**-7
 make_layer = fused_moe.FusedMoE if OLD else fused_moe.FusedMoEFactory
+reloads_directly = pytest.mark.skipif(not hasattr(reload, "direct"), reason="this release lacks it")
+RELOAD_MODES = ["layerwise", pytest.param("direct", marks=reloads_directly)]
 
 
 def start(rank=0, size=1):
     """Joins vLLM to the process group, and lets it find the plug-in by its entry point."""
-    os.environ["BRISKMOE_VLLM"] = "1"
+    os.environ |= {"BRISKMOE_VLLM": "1", "BRISKMOE_FORCE": "1"}  # nothing was measured on a CPU
     load_general_plugins()
+    _features.TESTED_RELEASES.append(_features.RELEASE)  # these are its tests
     init_workspace_manager(torch.device("cpu"))
     with configured(size):
         init_distributed_environment(size, rank, local_rank=rank, backend="gloo")

@@ -64,8 +64,9 @@ def first_layers(folder):
 
 
 def test_each_is_served(test_data, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("briskmoe.integrations.sglang._method.architecture_of", lambda device: "sm_90")
+    monkeypatch.setattr("briskmoe.integrations.sglang._selection.architecture_of", lambda device: "sm_90")
     monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
     caplog.set_level(logging.INFO, "briskmoe.sglang")
     for source in sorted((test_data / "model-configs").iterdir()):
         methods = [layer.quant_method for layer in first_layers(completed(source, tmp_path / source.name))]

@@ -1,22 +1,15 @@
 """What is left to SGLang is built as if the plug-in were off, and the log says why."""
 
-import importlib.metadata
-import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+import briskmoe
 from briskmoe.integrations import sglang as plugin
-from support.stand_ins.sglang_cpu import build_layer
-
-
-@pytest.fixture
-def reasons(caplog):
-    from briskmoe.integrations.sglang._hooks import _log_once
-
-    _log_once.cache_clear()
-    caplog.set_level(logging.INFO, "briskmoe.sglang")
-    return lambda: [record.message for record in caplog.records if record.name == "briskmoe.sglang"]
+from support import engine_checkpoints
+from support.oracles import oracle
+from support.stand_ins.sglang_cpu import as_rank, batch, build_layer, forward, load_layer, quant_config_of
 
 
 def assert_left_alone(reasons, reason, **options):
@@ -94,14 +87,83 @@ def test_a_runner_that_the_user_chose_stays_unless_it_is_triton(runner, by_user,
         assert get_moe_runner_backend().value == runner
 
 
+def test_a_method_that_the_model_passes_stays(reasons):
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    assert_left_alone(reasons, "brings its own method", quant_method=UnquantizedFusedMoEMethod())
+
+
+def test_a_layer_that_stays_is_built_once(monkeypatch):
+    from sglang.srt.layers.moe.fused_moe_triton import layer
+
+    built, make = [], layer.create_kt_config_from_server_args
+    monkeypatch.setattr(
+        layer, "create_kt_config_from_server_args", lambda *its: built.append(1) or make(*its)
+    )
+    build_layer(hidden=48)
+    assert built == [1]
+
+
+@pytest.mark.parametrize(
+    "name", ["bf16", "fp8_block", "compressed_channel", "modelopt_nvfp4", "compressed_int4"]
+)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_100"])
+def test_only_kernels_that_we_have_beaten_are_replaced(name, arch, reasons, unforced_on, tmp_path):
+    format = engine_checkpoints.save(name, tmp_path).format
+    unforced_on(arch)
+    build_layer(quant_config_of(tmp_path))
+    kernel = "marlin" if format in ("nvfp4", "int4_group") else "triton"
+    doubt = f"it has not been measured faster than {kernel} for {format} on {arch}"
+    left = f"briskmoe leaves experts to SGLang: {doubt}; BRISKMOE_FORCE=1 serves them anyway"
+    assert reasons() == [f"briskmoe serves {format} experts" if arch == "sm_90" else left]
+
+
+def test_the_portable_kernels_replace_none(reasons, unforced_on, tmp_path):
+    """A shard of 96 makes blocks of 32."""
+    engine_checkpoints.save("fp8_block", tmp_path, intermediate=384)
+    unforced_on("sm_90")
+    with as_rank(0, tp=4):
+        assert_left_alone(
+            reasons, "portable kernels", quant_config=quant_config_of(tmp_path), intermediate=384
+        )
+
+
+@pytest.mark.parametrize(("model_type", "reason"), [("inkling_model", "Inkling"), ("beam", "Beam")])
+def test_models_that_reach_into_their_layers(model_type, reason, reasons, monkeypatch):
+    from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.model_loader import loader
+
+    def model(config, quant_config):
+        assert_left_alone(reasons, reason)
+        return torch.nn.Module()
+
+    monkeypatch.setattr(loader, "get_model_architecture", lambda config: (model, ""))
+    config = SimpleNamespace(model_type=model_type)
+    loader._initialize_model(SimpleNamespace(hf_config=config, hf_text_config=config), LoadConfig())
+    assert build_layer().weight_load_method is not None  # the next model is not affected
+
+
+@pytest.mark.parametrize("name", ["bf16", "modelopt_nvfp4"])
+def test_inklings_flag_for_alternating_rows_counts_in_any_model(name, tmp_path):
+    plain = engine_checkpoints.save(name, tmp_path).state_dict()
+    layer = build_layer(quant_config_of(tmp_path))
+    layer.inference_moe_w13_interleaved = True
+    saved = briskmoe.Experts.from_quantized(
+        **plain, format=layer.quant_method.scheme.format, interleaved=True
+    )
+    x, weights, ids = batch()
+    got = forward(load_layer(layer, tmp_path), x, weights, ids)
+    assert oracle.relative_error(got, briskmoe.fused_moe(x, saved, weights, ids)) < 1e-3
+
+
 def test_the_switch(monkeypatch):
     monkeypatch.setattr("briskmoe.integrations.sglang._hooks.install", (installed := []).append)
     for setting in ("", "0", "1", " A16"):
         monkeypatch.setenv("BRISKMOE_SGLANG", setting)
         plugin.register()
     assert installed == [None, "a16"]
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.1.0")
-    with pytest.raises(RuntimeError, match=r"got SGLang 1\.1\.0"):
+    monkeypatch.setenv("BRISKMOE_FORCE", "always")
+    with pytest.raises(ValueError, match="BRISKMOE_FORCE: got 'always'"):
         plugin.register()
     monkeypatch.setenv("BRISKMOE_SGLANG", "yes")
     with pytest.raises(ValueError, match="BRISKMOE_SGLANG: got 'yes'"):

@@ -30,7 +30,7 @@ def started(tmp_path_factory):
 
 @pytest.fixture
 def logged(caplog):
-    """Gives the messages that reached vLLM's log from briskmoe so far."""
+    """Gives the messages that reached vLLM's log from briskmoe so far, but for its warning about the CPU."""
     from vllm import logger as vllm_logger
 
     logger = logging.getLogger("vllm.briskmoe")
@@ -39,6 +39,19 @@ def logged(caplog):
     for cache in (vllm_logger._print_info_once, vllm_logger._print_warning_once):
         cache.cache_clear()
     yield lambda: [
-        record.getMessage() for record in dict.fromkeys(caplog.records) if "briskmoe" in record.name
+        record.getMessage()
+        for record in dict.fromkeys(caplog.records)
+        if "briskmoe" in record.name and "on a CPU" not in record.getMessage()
     ]
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def unforced_on(monkeypatch):
+    """As a user starts it, on a GPU of that architecture. The tensors stay on the CPU."""
+
+    def pretend(arch):
+        monkeypatch.delenv("BRISKMOE_FORCE")
+        monkeypatch.setattr("briskmoe.integrations.vllm._selection.architecture_of", lambda device: arch)
+
+    return pretend

@@ -7,6 +7,7 @@ import torch
 from vllm import _custom_ops, envs
 from vllm.config import WeightTransferConfig, get_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -19,7 +20,6 @@ from support import vllm_layers as vllm
 from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance, tiny_model
 
-NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")
 EXPERTS, HIDDEN = 16, 64
 BIAS = torch.linspace(-0.2, 0.2, EXPERTS).flip(0)
 GROUPS = {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2}
@@ -133,10 +133,8 @@ def test_a_gate_of_the_models_own_class_still_gives_the_logits(build, called):
 def test_shared_experts_and_the_runners_scale_stay_with_vllm(build, called):
     shared = torch.nn.Linear(HIDDEN, HIDDEN, dtype=torch.bfloat16)
     scale = {"apply_routed_scale_to_output": True, "routed_scaling_factor": 2.5}
-    if not OLD:
-        from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
-
-        scale = {"routed_scale_mode": RoutedScaleMode.OUTPUT, "routed_scaling_factor": 2.5}
+    if modes := getattr(moe_config, "RoutedScaleMode", None):
+        scale = {"routed_scale_mode": modes.OUTPUT, "routed_scaling_factor": 2.5}
     layer = build(gate=linear(), shared_experts=shared, **RULES["deepseek v3"], **scale)
     assert_as_vllm(layer, called, "moe_block")
 
@@ -222,7 +220,7 @@ def assert_block_matches(model, folder, experts, **options):
     assert distance(output, expected) < vllm.BF16_ROUNDING
 
 
-@pytest.mark.parametrize("mode", ["layerwise", pytest.param("direct", marks=NEW)])
+@pytest.mark.parametrize("mode", vllm.RELOAD_MODES)
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_a_models_gate_is_ours_and_is_updated_in_place(family, mode, called, logged, tmp_path):
     experts, transfer = save(family, tmp_path), WeightTransferConfig() if mode == "direct" else None

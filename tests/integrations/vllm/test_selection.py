@@ -1,14 +1,16 @@
 """What turns the plug-in on, what stays with vLLM, and what the log says."""
 
 import logging
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from vllm import envs
 from vllm.config import KernelConfig, LoadConfig
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers import quantization
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import fp8
 
 from briskmoe.integrations.vllm import register
 from briskmoe.integrations.vllm._method import BriskMoEMethod
@@ -56,6 +58,7 @@ def assert_left_to_vllm(logged, reason, folder, settings, **options):
     ("settings", "options", "reason"),
     [
         ({}, {"activation": "gelu", "swiglu_limit": 2.0}, "activation is gelu"),
+        ({}, {"swiglu_alpha": 1.5}, "activation is silu with alpha 1.5"),
         ({}, {"intermediate": 48}, "sizes (256, 48)"),
         ({"kernel_config": KernelConfig(moe_backend="marlin")}, {}, "--moe-backend is marlin"),
         ({"load_config": LoadConfig(load_format="modelexpress")}, {}, "--load-format is modelexpress"),
@@ -67,7 +70,7 @@ def test_other_setups_stay_with_vllm_with_one_log_line(mxfp4, logged, settings, 
 
 def test_lora_stays_with_vllm(mxfp4, logged):
     with vllm.configured() as config:
-        config.lora_config = SimpleNamespace()
+        config.lora_config = SimpleNamespace(target_modules=None)
         assert not isinstance(vllm.build_layer(mxfp4).routed_experts.quant_method, BriskMoEMethod)
     assert logged() == ["briskmoe leaves experts to vLLM: LoRA is on"]
 
@@ -80,29 +83,97 @@ def test_all_ranks_stay_with_vllm_if_one_has_no_experts(mxfp4, logged):
 
 
 def test_other_integers_stay_with_vllm(tmp_path, logged):
-    assert_left_to_vllm(logged, "8-bit integers", writers.compressed_tensors("W8A16").save(tmp_path), {})
+    assert_left_to_vllm(
+        logged, "8-bit integers or floats", writers.compressed_tensors("W8A16").save(tmp_path), {}
+    )
 
 
 def test_a_gpu_without_kernels_stays_with_vllm(mxfp4, logged, gpu):
     assert_left_to_vllm(logged, "no kernels for this GPU", mxfp4, gpu(7, 5))
 
 
-@pytest.mark.parametrize(("capability", "warnings"), [((9, 0), 0), ((8, 9), 1)])
-def test_a_gpu_that_we_never_ran_on_is_named_once(mxfp4, logged, gpu, capability, warnings):
-    assert all(is_served(mxfp4, gpu(*capability)) for _ in range(2))
-    assert sum("never run on sm_89" in message for message in logged()) == warnings
+@pytest.mark.parametrize("name", ["bf16", "fp8_block", "compressed_channel", "compressed_int4", "awq"])
+def test_kernels_that_we_have_beaten_are_replaced(name, logged, unforced_on, tmp_path):
+    format = checkpoints.save(name, tmp_path).format
+    unforced_on("sm_90")
+    assert is_served(tmp_path, {"model_config": vllm.model_config(tmp_path)})
+    assert logged() == [f"briskmoe serves {format} experts"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "reason"),
+    [
+        *(("bf16", arch, f"triton for unquantized on {arch}") for arch in ("sm_80", "sm_100", "gfx942")),
+        ("compressed_int4", "sm_89", "marlin for int4_group on sm_89"),
+        ("fp8_static", "sm_90", "triton for fp8_tensor on sm_90"),
+    ],
+)
+def test_other_kernels_stay_unless_forced(name, arch, reason, logged, unforced_on, tmp_path, monkeypatch):
+    checkpoints.save(name, tmp_path)
+    unforced_on(arch)
+    doubt = f"it has not been measured faster than {reason}"
+    assert_left_to_vllm(logged, f"{doubt}; BRISKMOE_FORCE=1 serves them anyway", tmp_path, {})
+    monkeypatch.setenv("BRISKMOE_FORCE", "1")
+    assert is_served(tmp_path, {}) and logged()[1] == f"briskmoe is forced, though {doubt}"
+
+
+def test_a_kernel_that_was_not_timed_stays_on_hopper_too(logged, unforced_on, tmp_path, monkeypatch):
+    chosen = fp8.Fp8MoeBackend.FLASHINFER_CUTLASS, TritonExperts
+    monkeypatch.setattr(f"{quantization.__name__}.fp8.select_fp8_moe_backend", lambda **unused: chosen)
+    checkpoints.save("fp8_block", tmp_path)
+    unforced_on("sm_90")
+    assert_left_to_vllm(logged, "than flashinfer_cutlass for fp8_block on sm_90", tmp_path, {})
+
+
+def test_the_portable_kernels_replace_none(logged, unforced_on, tmp_path):
+    unforced_on("sm_90")
+    folder = writers.compressed_tensors("FP8_BLOCK", {"block_structure": [32, 32]}).save(tmp_path)
+    assert_left_to_vllm(logged, "need its portable kernels", folder, {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"enable_dbo": True}, "dual-batch overlap"),
+        ({"all2all_backend": "flashinfer_nvlink_two_sided"}, "not been tested with the all-to-all backend"),
+    ],
+)
+def test_setups_that_were_not_tried_stay_unless_forced(settings, reason, logged, unforced_on, tmp_path):
+    checkpoints.save("bf16", tmp_path)
+    unforced_on("sm_90")
+    with vllm.configured() as config:
+        vars(config.parallel_config).update(settings, enable_expert_parallel=True)
+        assert not isinstance(
+            vllm.build_layer(tmp_path, dp_size=2).routed_experts.quant_method, BriskMoEMethod
+        )
+    (message,) = logged()
+    assert reason in message and "BRISKMOE_FORCE=1" in message
+
+
+@pytest.mark.skipif(not hasattr(FusedMoEConfig, "use_mori_epv2_kernels"), reason="this release lacks it")
+def test_block_fp8_under_mori_epv2_stays_with_vllm(logged, tmp_path, monkeypatch):
+    monkeypatch.setattr(FusedMoEConfig, "use_mori_epv2_kernels", True)
+    checkpoints.save("fp8_block", tmp_path)
+    assert_left_to_vllm(logged, "MoRI EPv2", tmp_path, {})
+
+
+def test_ergo_stays_with_vllm(logged, tmp_path):
+    checkpoints.save("bf16", tmp_path)
+    model = vllm.model_config(tmp_path)
+    model.hf_text_config.model_type = "ergo"
+    assert_left_to_vllm(logged, "norm on each expert's output", tmp_path, {"model_config": model})
+
+
+def test_another_model_that_hooks_each_experts_output_is_refused(mxfp4):
+    with vllm.configured():
+        experts = vllm.load_layer(mxfp4).routed_experts.quant_method.moe_kernel.fused_experts
+    with pytest.raises(RuntimeError, match="changes each expert's output before the sum"):
+        experts.post_gemm2_hook = print
 
 
 def test_the_librarys_log_reaches_vllms(logged):
     logging.getLogger("briskmoe.tools").info("compiling %d kernels", 3)
     assert logged() == ["compiling 3 kernels"]
-
-
-def test_an_unknown_release_is_refused_in_one_line(monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.30.1")
-    monkeypatch.delitem(sys.modules, "briskmoe.integrations.vllm._versions")
-    with pytest.raises(RuntimeError, match=r"^briskmoe supports vLLM 0\.26 and 0\.35, not 0\.30\.1; .*$"):
-        register()
 
 
 @pytest.fixture
@@ -122,7 +193,7 @@ def test_the_switch(mxfp4, switch):
     switch("a8")
     with vllm.configured():
         assert vllm.experts_of(vllm.load_layer(mxfp4)).precision == "a8"
-    assert envs.compile_factors()["BRISKMOE_VLLM"] == "a8"
+    assert envs.compile_factors().items() >= {"BRISKMOE_VLLM": "a8", "BRISKMOE_FORCE": True}.items()
     with pytest.raises(ValueError, match="BRISKMOE_VLLM: got 'fast'"):
         switch("fast")
 

@@ -10,7 +10,6 @@ import briskmoe
 from briskmoe.kernels import packing
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
-from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance
 
 NAMES = (
@@ -25,8 +24,6 @@ NAMES = (
     "compressed_mxfp4",
     "gptq_channel",
 )
-NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")
-MODES = ["layerwise", pytest.param("direct", marks=NEW)]
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +55,7 @@ def what_graphs_hold(layer):
     )
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", vllm.RELOAD_MODES)
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_arrive_after_a_dummy_start_and_again_after_sleep(name, mode, tmp_path):
     sizes = {"intermediate": 256 if name == "fp8_block" else 192}  # Hopper's layout pads 192
@@ -95,7 +92,7 @@ def test_a_whole_model_loads_and_reloads(name, tmp_path):
         vllm.assert_matches(vllm.run(vllm.moe_of(model)), expected)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", vllm.RELOAD_MODES)
 def test_padding_stays_blank(mode, tmp_path, monkeypatch):
     expected = checkpoints.save("bf16", tmp_path, intermediate=64)
     narrowed = {
@@ -140,7 +137,7 @@ def test_loading_into_packed_weights_is_refused(tmp_path):
         vllm.assert_matches(vllm.run(layer), expected)
 
 
-@NEW
+@vllm.reloads_directly
 def test_checksums_follow_the_weights(tmp_path):
     from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 

@@ -27,7 +27,8 @@ def call_sites(package):
         for call in (node for node in nodes if isinstance(node, ast.Call)):
             head, dot, rest = _dotted(call.func).partition(".")
             name = f"{imported.get(head)}{dot}{rest}"
-            is_public_function = re.fullmatch(r"aiter(\.[a-zA-Z]\w*)+", name) and not name.endswith(".get")
+            is_method = name.endswith((".get", ".cache_clear"))
+            is_public_function = re.fullmatch(r"aiter(\.[a-zA-Z]\w*)+", name) and not is_method
             if is_public_function and MOE.search(name):
                 yield f"{path.relative_to(root)}:{call.lineno}", name, call
 

@@ -13,14 +13,15 @@ from support.ranks import LOOPBACK
 
 def start(folder):
     """Loads the plug-ins as a scheduler does, and makes this process a world of one rank."""
-    os.environ |= {"BRISKMOE_SGLANG": "1", "SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": LOOPBACK}
+    os.environ |= {"BRISKMOE_SGLANG": "1", "BRISKMOE_FORCE": "1"}  # nothing was measured on a CPU
+    os.environ |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": LOOPBACK}
     if not torch.version.cuda:  # SGLang imports torchvision, whose library then cannot load and define these
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float iou) -> Tensor")
     from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
     from sglang.srt.layers import quantization, rotary_embedding
     from sglang.srt.layers.moe.token_dispatcher import standard
-    from sglang.srt.layers.quantization import marlin_utils, moe_wna16
+    from sglang.srt.layers.quantization import marlin_utils, modelopt_quant, moe_wna16
     from sglang.srt.layers.quantization.awq import awq
     from sglang.srt.plugins import load_plugins
     from sglang.srt.runtime_context import SpawnRanks, publish
@@ -31,6 +32,7 @@ def start(folder):
         module.get_rope = module.get_rope_wrapper = mock.MagicMock()
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config  # listed only where there is a GPU
     marlin_utils.get_device_capability = moe_wna16.get_device_capability = lambda: (9, 0)
+    modelopt_quant.is_cuda, modelopt_quant._worker_device_capability = lambda: True, lambda: (9, 0)
     awq.verify_marlin_supported = mock.Mock()  # its table of types comes with the kernels
     standard.get_device = lambda: "cpu"
     load_plugins()

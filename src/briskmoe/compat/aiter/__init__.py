@@ -37,6 +37,7 @@ from briskmoe.compat.aiter.ops.quant import (
     static_per_tensor_quant,
 )
 from briskmoe.compat.aiter.ops.shuffle import (
+    interleave_gate_up_rows,
     pack_int8_to_packed_int4,
     shuffle_scale,
     shuffle_scale_a16w4,
@@ -79,6 +80,7 @@ __all__ = [
     "get_hip_quant",
     "get_torch_quant",
     "grouped_topk",
+    "interleave_gate_up_rows",
     "invalidate_cache",
     "moe_sorting",
     "pack_int8_to_packed_int4",

@@ -15,7 +15,8 @@ _TRITON_MOE = {  # AITER has moved these from ops.triton to ops.triton.moe, and 
     "moe_op_gemm_a4w4": "moe_gemm_a4w4 mxfp4_quant",
     "moe_op_gemm_a8w4": "moe_gemm_a8w4",
     "moe_op_gemm_a8w8": "moe_gemm_a8w8",
-    "moe_routing.routing": "is_tdm_avail routing routing_from_hash",
+    "moe_routing.routing": "ExptData RoutingData ep_sort_routing is_tdm_avail routing routing_from_hash",
+    "moe_routing.topk": "grouped_topk hash_routing topk",
     "moe_situ_epilogue": "moe_situ_epilogue",
     "quant_moe": "downcast_to_static_fp8",
 }
@@ -39,7 +40,7 @@ UNSUPPORTED = {
         "MoeCombineReduceScatter fused_moe_combine_reduce_scatter"
     ),
     "ops.triton.utils.shuffle": "moe_weight_decode_view shuffle_scale_moe",
-    "utility.fp4_utils": "dynamic_mxfp4_quant moe_mxfp4_sort",
+    "utility.fp4_utils": "dynamic_mxfp4_quant e8m0_to_f32 moe_mxfp4_sort mxfp4_to_f32",
     **{f"ops.triton.{moe}{module}": names for module, names in _TRITON_MOE.items() for moe in ("", "moe.")},
 }
 

@@ -7,7 +7,7 @@ import torch
 
 from briskmoe.formats.elements import pack_nibbles, unpack_nibbles
 from briskmoe.formats.words import pack_words, unpack_words
-from briskmoe.integrations.engines.scheme import Scheme
+from briskmoe.integrations.engines.scheme import Scheme, as_rows
 
 SIDES = {"w1": "w13", "w2": "w2"}  # our name, and the engines'
 _SIGN_BITS = 0x88  # of two nibbles
@@ -54,7 +54,7 @@ def read_arguments(layer: torch.nn.Module, scheme: Scheme, names: dict[str, str]
 
 
 def _read(argument: str, parameter: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    tensor = parameter.data.mT if Layout.of(parameter).transposed else parameter.data
+    tensor = as_rows(parameter)
     if argument.endswith("zero_point"):
         return unpack_words(tensor, 1, scheme.awq_words)
     if argument not in SIDES or not scheme.format.startswith("int4"):

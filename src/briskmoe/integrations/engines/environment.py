@@ -5,10 +5,8 @@ import os
 import torch
 
 from briskmoe.checks.arguments import check_choice
-from briskmoe.integrations.engines.scheme import NotServed
+from briskmoe.integrations.engines.declining import NotServed
 from briskmoe.specs import target_of
-
-TESTED_ARCHITECTURES = ("sm_90",)
 
 
 def read_switch(variable: str) -> str | None:

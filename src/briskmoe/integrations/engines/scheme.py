@@ -1,15 +1,22 @@
-"""The format that an engine's quantization method holds, and the names under which it holds it."""
+"""A layer's format, from the parameters that the engine made for it and from the checkpoint's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from briskmoe.checks.arguments import WIDTH_STEP
+import torch
+
+from briskmoe.checks.arguments import FLOATS, FP8, WIDTH_STEP
+from briskmoe.formats.check import E8M0
 from briskmoe.formats.groups import BLOCK_SIZES
+from briskmoe.integrations.engines.declining import NotServed
 
 _SHARD_STEPS = {"unquantized": 1, "fp8_tensor": 1, "fp8_channel": 1, "nvfp4": 16}
-
-
-class NotServed(Exception):
-    """Says why a layer stays with the engine."""
+_STATIC_FORMATS = ("fp8_tensor", "fp8_channel", "mxfp4")
+_ZERO_POINTS = ("weight_zero_point", "qzeros")
+# They do not change the weights: scales of activations, and what only the engines' own kernels read.
+_SPARE = ("input_scale", "input_scale_2", "input_global_scale", "weight_shape", "g_idx_sort_indices")
+_COLUMN_ORDERS = ("g_idx", "weight_g_idx")
+_MISSING = object()
 
 
 @dataclass(frozen=True)
@@ -18,33 +25,125 @@ class Scheme:
 
     format: str
     codes: str = "weight"
-    scale: str | None = "weight_scale"
+    scale: str | None = None
     zero_point: str | None = None
     global_scale: str | None = None
-    global_scale_divides: bool = False
     block_size: int | None = None
     awq_words: bool = False  # INT4 packed along the outputs, in AWQ's order
     signed_nibbles: bool = False  # INT4 in two's complement, not offset by 8
-    bias: str = "bias"
+    bias: str | None = None
     static_scales: bool = False
     precision: str | None = None  # of the activations, where the checkpoint asks for less than our default
 
     @property
-    def shard_step(self) -> int:
-        """The width in which a tensor-parallel shard can end, and be padded from there."""
-        return _SHARD_STEPS.get(self.format, WIDTH_STEP)
+    def global_scale_divides(self) -> bool:
+        return self.global_scale == "weight_global_scale"
 
 
-def fp8_blocks(shape: list[int], scale: str) -> Scheme:
+class Settings:
+    """One layer's part of the checkpoint's quantization config, as the engine's objects have parsed it.
+
+    Only the engine knows which of a config's entries covers a layer, since it renames the modules.
+    """
+
+    def __init__(self, *methods: Any) -> None:
+        parts = [getattr(each, part, None) for each in methods for part in ("weight_quant", "quant_config")]
+        self._holders = [*methods, *parts]
+
+    def get(self, *names: str, default: Any = None) -> Any:
+        found = (getattr(each, name) for each in self._holders for name in names if hasattr(each, name))
+        return next(found, default)
+
+
+def scheme_of(layer: torch.nn.Module, hidden: int, settings: Settings) -> Scheme:
+    """Raises NotServed unless every parameter of `layer` has a meaning that we know."""
+    parameters = dict(layer.named_parameters(recurse=False))
+    up = {name.removeprefix("w13_"): each for name, each in parameters.items() if name.startswith("w13_")}
+
+    def first(*names: str) -> str | None:
+        return next((name for name in names if name in up), None)
+
+    if (codes := first("weight", "weight_packed", "qweight")) is None:
+        raise NotServed(f"there are no kernels for their parameters ({', '.join(parameters)})")
+    scale = first("weight_scale", "weight_scale_inv", "scales")
+    named = Scheme("unquantized", codes, scale, bias=first("bias", "weight_bias"))
+    if scale is None:
+        scheme = named
+    elif up[codes].dtype in FP8:
+        scheme = _fp8(named, up[codes], up[scale], settings)
+    else:
+        scheme = _four_bits(named, parameters, hidden, settings)
+    known = [codes, scale, scheme.global_scale, scheme.bias, *_SPARE, *_COLUMN_ORDERS]
+    known += _ZERO_POINTS if scheme.format.startswith("int4") else ()
+    if unknown := [name for name in parameters if name.removeprefix("w13_").removeprefix("w2_") not in known]:
+        raise NotServed(f"they have a parameter {unknown[0]}")
+    return replace(scheme, static_scales="input_scale" in up and scheme.format in _STATIC_FORMATS)
+
+
+def check_sizes(scheme: Scheme, hidden: int, shard: int, interleaved: bool, step: int | None = None) -> None:
+    """A tensor-parallel shard must end at a `step` of the format, and is padded from there."""
+    if interleaved and scheme.block_size:
+        raise NotServed("their gate and up rows alternate inside FP8 blocks")
+    if hidden % WIDTH_STEP or shard % (step or _SHARD_STEPS.get(scheme.format, WIDTH_STEP)):
+        raise NotServed(f"their sizes ({hidden}, {shard}) are not multiples of {WIDTH_STEP}")
+
+
+def block_size_of(shape: list[int]) -> int:
     if shape[0] != shape[1] or shape[0] not in BLOCK_SIZES:
         raise NotServed(f"their FP8 blocks are {shape[0]}x{shape[1]}")
-    return Scheme("fp8_block", scale=scale, block_size=shape[0])
+    return shape[0]
 
 
-def check_int4(bits: int, group_size: int | None, reorders_columns: bool = False) -> None:
-    if bits != 4:
-        raise NotServed(f"their weights are {bits}-bit integers")
-    if group_size not in (None, -1) and group_size % WIDTH_STEP:
-        raise NotServed(f"their groups have {group_size} columns")
-    if reorders_columns:
+def as_rows(parameter: torch.Tensor) -> torch.Tensor:
+    """With each expert's outputs before its inputs."""
+    is_transposed = getattr(parameter, "is_transposed", False) and parameter.dim() == 3
+    return parameter.data.mT if is_transposed else parameter.data
+
+
+def _fp8(scheme: Scheme, codes: torch.Tensor, scale: torch.Tensor, settings: Settings) -> Scheme:
+    if scale.dtype in E8M0 and scale.shape[1] == codes.shape[1]:
+        return replace(scheme, format="mxfp8")
+    if shape := settings.get("moe_block_shape", "weight_block_size"):  # the first is a shard's finer one
+        return replace(scheme, format="fp8_block", block_size=block_size_of(shape))
+    return replace(scheme, format="fp8_channel" if scale[0].numel() == codes.shape[1] else "fp8_tensor")
+
+
+def _four_bits(scheme: Scheme, parameters: dict[str, Any], hidden: int, settings: Settings) -> Scheme:
+    codes, scale = (as_rows(parameters[f"w13_{name}"]) for name in (scheme.codes, scheme.scale))
+    awq_words = codes.dtype == torch.int32 and codes.shape[-1] == hidden
+    if not awq_words and (bits := 8 * codes.element_size() * codes.shape[-1] / hidden) != 4:
+        raise NotServed(f"their weights are {bits:g}-bit integers or floats")
+    if scale.dtype == torch.float8_e4m3fn:
+        divides = "w13_weight_global_scale" in parameters
+        return replace(
+            scheme, format="nvfp4", global_scale="weight_global_scale" if divides else "weight_scale_2"
+        )
+    takes_fp8 = getattr(settings.get("activation_key"), "dtype", None) in FP8
+    precision = "a8" if takes_fp8 or settings.get("input_quant", "input_dtype") else None
+    if scale.dtype in E8M0:
+        return replace(scheme, format="mxfp4", precision=precision)
+    if scale.dtype not in FLOATS or settings.get("group_size", default=_MISSING) is _MISSING:
+        raise NotServed(f"there are no kernels for {codes.dtype} weights with {scale.dtype} scales")
+    signed = codes.dtype == torch.int8  # only W4AFP8 has these
+    scheme = replace(
+        scheme, awq_words=awq_words, signed_nibbles=signed, precision="a8" if signed else precision
+    )
+    return _int4(scheme, parameters, settings)
+
+
+def _int4(scheme: Scheme, parameters: dict[str, Any], settings: Settings) -> Scheme:
+    # Some methods make flat placeholders, for tensors of the checkpoint that they do not use.
+    shapes = {name.removeprefix("w13_"): each.shape for name, each in parameters.items()}
+    may_reorder = any(len(shapes.get(name, ())) == 2 for name in _COLUMN_ORDERS)
+    if settings.get("desc_act", "actorder", default=may_reorder) in (True, "group", "dynamic"):
         raise NotServed("their groups follow the activations' order")
+    zero_point = next((name for name in _ZERO_POINTS if len(shapes.get(name, ())) == 3), None)
+    if scheme.awq_words and not settings.get("zero_point"):
+        raise NotServed("they are AWQ without zero points")
+    if zero_point and not scheme.awq_words and settings.get("is_sym", "is_symmetric"):
+        zero_point = None
+    if zero_point == "qzeros" and not scheme.awq_words and parameters["w13_qweight"].dtype == torch.int32:
+        raise NotServed("they are GPTQ with zero points")
+    by_row = all(as_rows(parameters[f"{side}_{scheme.scale}"]).shape[-1] == 1 for side in ("w13", "w2"))
+    format = "int4_channel" if by_row and not zero_point else "int4_group"
+    return replace(scheme, format=format, zero_point=zero_point)

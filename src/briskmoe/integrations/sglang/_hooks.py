@@ -1,84 +1,67 @@
 """Puts briskmoe into SGLang's MoE layers, through its registry of hooks."""
 
-import contextlib
+import contextvars
 import functools
-import logging
-from collections.abc import Callable, Iterator
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
-import msgspec
-from sglang.srt.layers.moe.utils import MoeRunnerBackend, bound_moe_backends
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_flags, get_model
 
-from briskmoe.integrations.engines.environment import TESTED_ARCHITECTURES
-from briskmoe.integrations.engines.scheme import NotServed
+from briskmoe.integrations.engines import self_check
+from briskmoe.integrations.engines.declining import NotServed, reason_of
+from briskmoe.integrations.sglang._logging import log_once
 from briskmoe.integrations.sglang._method import BriskMoEMethod
-from briskmoe.integrations.sglang._selection import check_setup
+from briskmoe.integrations.sglang._selection import method_for
 
-logger = logging.getLogger("briskmoe.sglang")
+_model_type = contextvars.ContextVar("the type of the model that is being built", default="")
 
 
 def install(precision: str | None) -> None:
-    for target, hook, kind in (
-        (
-            "layers.moe.fused_moe_triton.layer.FusedMoE.__init__",
-            functools.partial(_build, precision),
-            "around",
-        ),
-        ("layers.moe.ep_moe.layer.DeepEPMoE.__init__", _use_the_method, "after"),
-        (
-            "model_executor.model_runner_components.weight_updater.WeightUpdater.update_weights_from_ipc",
-            _update_unpacked,
-            "around",
-        ),
-    ):
+    layer = "layers.moe.fused_moe_triton.layer.FusedMoE"
+    updater = "model_executor.model_runner_components.weight_updater.WeightUpdater"
+    hooks = {
+        "model_loader.loader._initialize_model": (_note_the_model, "around"),
+        f"{layer}.__setattr__": (functools.partial(_choose, precision), "around"),
+        f"{layer}.__init__": (_finish, "after"),
+        "layers.moe.ep_moe.layer.DeepEPMoE.__init__": (_finish, "after"),
+        f"{updater}.update_weights_from_ipc": (_update_unpacked, "around"),
+    }
+    for target in hooks:  # SGLang would skip one that has moved and apply the others, which need it
+        pkgutil.resolve_name(f"sglang.srt.{target}")
+    for target, (hook, kind) in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType(kind))
 
 
-@functools.cache
-def _log_once(message: str, level: int = logging.INFO) -> None:
-    logger.log(level, message)
-
-
-def _build(
-    precision: str | None, build: Callable[..., None], layer: Any, *sizes: Any, **options: Any
-) -> None:
-    """Builds the layer with our method, which refuses before it allocates, or else as SGLang would."""
-    before = vars(layer).copy()
+def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: Any, **options: Any) -> Any:
+    token = _model_type.set(model_config.hf_text_config.model_type)
     try:
-        check_setup(layer, options)
-        with _plain_layouts(options.get("quant_config")):
-            build(layer, *sizes, **options | {"quant_method": BriskMoEMethod(precision)})
-    except NotServed as reason:
-        _log_once(f"briskmoe leaves experts to SGLang: {reason}")
-        layer.__dict__ = before
-        build(layer, *sizes, **options)
-        return
-    method = layer.quant_method
-    _log_once(f"briskmoe serves {method.scheme.format} experts")
-    if method.arch and method.arch not in TESTED_ARCHITECTURES:
-        _log_once(f"briskmoe has never run on {method.arch} GPUs; check the model's outputs", logging.WARNING)
+        return build(model_config, *arguments, **options)
+    finally:
+        _model_type.reset(token)
 
 
-@contextlib.contextmanager
-def _plain_layouts(quant_config: Any) -> Iterator[None]:
-    """SGLang's methods pad and reorder parameters for the runner in force, but not for these."""
-    name = "" if quant_config is None else quant_config.get_name()
-    may_be_nvfp4 = name.startswith("modelopt") or hasattr(quant_config, "nvfp4_config")
-    runner = MoeRunnerBackend.MARLIN if may_be_nvfp4 else MoeRunnerBackend.AUTO
-    if (bound := bound_moe_backends()) is None:
-        scope = get_flags().moe.override(runner_backend=runner)
-    else:
-        scope = get_model().override(moe_backends=msgspec.structs.replace(bound, runner_backend=runner))
-    with scope:
-        yield
+def _choose(precision: str | None, assign: Callable[..., None], layer: Any, name: str, value: Any) -> None:
+    """The constructor has no step to hook between choosing a method and using it, other than storing it."""
+    if name == "quant_method" and value is not None and _is_choosing(layer):
+        try:
+            if name not in vars(layer):  # it first stores the method that it was given, usually None
+                raise NotServed("the model brings its own method")
+            value = method_for(layer, value, _model_type.get(), precision)
+            log_once(f"briskmoe serves {value.scheme.format} experts")
+        except Exception as error:  # whatever a release has changed, SGLang's own method still works
+            log_once(f"briskmoe leaves experts to SGLang: {reason_of(error)}")
+    assign(layer, name, value)
 
 
-def _use_the_method(result: None, layer: Any, *sizes: Any, **options: Any) -> None:
-    """Without this flag, the layer calls SGLang's kernels itself."""
+def _is_choosing(layer: Any) -> bool:
+    return getattr(layer, "quant_method", None) is None
+
+
+def _finish(result: None, layer: Any, *sizes: Any, **options: Any) -> None:
     if isinstance(layer.quant_method, BriskMoEMethod):
-        layer.deprecate_flag = True
+        layer.deprecate_flag = True  # without it, a DeepEPMoE calls SGLang's kernels itself
+        layer.quant_method.built_with = self_check.flags_of(layer)
 
 
 def _update_unpacked(update: Callable[..., Any], updater: Any, *request: Any, **options: Any) -> Any:

@@ -1,53 +1,38 @@
 """An SGLang quantization method that loads as SGLang's own does, then packs the weights and runs briskmoe."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from briskmoe import Experts
-from briskmoe.checks.arguments import WIDTH_STEP
-from briskmoe.checks.sizes import round_up
-from briskmoe.integrations.engines import checkpoint, fp8_range
-from briskmoe.integrations.engines.environment import architecture_of
+from briskmoe.integrations.engines import checkpoint, fp8_range, self_check
 from briskmoe.integrations.engines.parameters import PackedParameters
-from briskmoe.integrations.sglang import SWITCH
+from briskmoe.integrations.engines.scheme import Scheme
+from briskmoe.integrations.sglang import SWITCH, _native
+from briskmoe.integrations.sglang._activation import activation_of, is_interleaved
 from briskmoe.integrations.sglang._runner import Runner
-from briskmoe.integrations.sglang._schemes import scheme_of
-from briskmoe.integrations.sglang._selection import activation_of, check_layer, is_interleaved
 
 
 class BriskMoEMethod(FusedMoEMethodBase):
     """It has no `runner`, which tells SGLang to route as usual and to hand over local ids."""
 
-    def __init__(self, precision: str | None) -> None:
-        self._precision = precision
+    def __init__(self, scheme: Scheme, precision: str | None, check: Callable[[Any], None] | None) -> None:
+        """`check` is the self-check that the layer has passed. The small layers in that one have none."""
+        self.scheme, self._precision, self._check = scheme, precision, check
+        if get_exec().moe.enable_eplb:  # an expert can arrive that needs larger scales than this rank's
+            self.scheme = dataclasses.replace(scheme, static_scales=False)
+        self.built_with: frozenset[tuple[str, object]]  # the layer's flags as its constructor left them
         self._packed: PackedParameters | None = None
         self._runner: Runner | None = None  # None while the parameters hold a checkpoint's layout
 
-    def create_weights(self, layer: Any, intermediate_size_per_partition: int, **options: Any) -> None:
-        """Raises NotServed before anything is allocated."""
-        self.arch = architecture_of(torch.get_default_device())
-        native = layer.quant_config and layer.quant_config.get_quant_method(layer, layer.layer_name)
-        native = native or UnquantizedFusedMoEMethod()
-        self.scheme = scheme = dataclasses.replace(scheme_of(layer, native), bias="weight_bias")
-        check_layer(layer, scheme)
-        if get_exec().moe.enable_eplb:  # an expert can arrive that needs larger scales than this rank's
-            self.scheme = dataclasses.replace(scheme, static_scales=False)
-
-        layer.weight_load_method = native  # whose conventions SGLang's loaders follow
-        native.moe_runner_config = layer.moe_runner_config
-        if type(native).__name__ == "Fp8MoEMethod" and scheme.block_size:  # its own choice is not square
-            native._tp_weight_block_sizes = lambda **sizes: ([scheme.block_size] * 2,) * 2
-        elif type(native).__name__ == "Fp8MoEMethod" and scheme.format == "mxfp4":
-            options["fp4_scale_dtype"] = torch.float8_e8m0fnu
-        width = round_up(intermediate_size_per_partition, WIDTH_STEP)  # the loaders fill the rest with zeros
-        native.create_weights(layer=layer, intermediate_size_per_partition=width, **options)
-        self._names = checkpoint.parameter_names(scheme, layer.with_bias and hasattr(layer, "w2_weight_bias"))
+    def create_weights(self, layer: Any, **options: Any) -> None:
+        _native.create_plain_weights(layer, **options)
+        self._names = checkpoint.parameter_names(self.scheme, layer.with_bias)
         if self._starts_with_dummy_weights:  # SGLang randomizes only floats
             for parameter in layer.parameters(recurse=False):
                 parameter.data.view(torch.uint8).zero_()
@@ -70,6 +55,8 @@ class BriskMoEMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._runner is not None:
             return
+        if self._packed is None and (check := self._check):
+            self_check.check_new_flags(layer, self.built_with, lambda: check(layer))
         config = layer.moe_runner_config
         arguments = checkpoint.read_arguments(layer, self.scheme, self._names)
         precision = self._precision or self.scheme.precision
@@ -81,7 +68,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
             **arguments,
             precision=precision,
             activation=activation_of(config),
-            interleaved=is_interleaved(config),
+            interleaved=is_interleaved(layer),
             weight_on_input=config.apply_router_weight_on_input,
         )
         if self._packed is not None:
@@ -89,12 +76,13 @@ class BriskMoEMethod(FusedMoEMethodBase):
             self._packed.update(layer, experts)
             self._runner = Runner(self._packed.experts, layer)
             return
-        if get_exec().moe.enable_eplb and not fp8_range.fp8_suits_every_rank(
-            experts, get_parallel().tp_group
-        ):
+        is_balanced = self._check and get_exec().moe.enable_eplb
+        if is_balanced and not fp8_range.fp8_suits_every_rank(experts, get_parallel().tp_group):
             experts.precision = "a16"
-        self._packed = PackedParameters(layer, experts, self.scheme, self._names, is_interleaved(config))
+        self._packed = PackedParameters(layer, experts, self.scheme, self._names, is_interleaved(layer))
         self._runner = Runner(experts, layer)
+        if self._check is None:
+            return
         if get_moe_a2a_backend().is_deepep():
             layer.dispatcher.set_quant_config({"dispatcher_output_dtype": self._runner.dispatch_dtype})
         self._runner.warm_up()

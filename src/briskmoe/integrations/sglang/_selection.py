@@ -1,20 +1,28 @@
 """Which servers and layers briskmoe serves. Each check raises NotServed with its reason."""
 
+import functools
 from typing import Any
 
+import torch
 from sglang.srt.layers.moe.utils import (
     get_deepep_mode,
     get_moe_a2a_backend,
     get_moe_runner_backend,
     is_moe_runner_backend_explicit,
     is_sbo_enabled,
+    is_tbo_enabled,
 )
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
 from sglang.srt.utils import is_cpu, is_hip
 
-from briskmoe.activation import Activation
-from briskmoe.checks.arguments import HALVES, WIDTH_STEP
-from briskmoe.integrations.engines.scheme import NotServed, Scheme
+from briskmoe.checks.arguments import HALVES
+from briskmoe.integrations.engines import declining, rehearsal, speed
+from briskmoe.integrations.engines.environment import architecture_of
+from briskmoe.integrations.engines.scheme import check_sizes
+from briskmoe.integrations.sglang import _rehearsal
+from briskmoe.integrations.sglang._activation import activation_of, is_interleaved
+from briskmoe.integrations.sglang._logging import warn_once
+from briskmoe.integrations.sglang._method import BriskMoEMethod
 
 # Other subclasses change what the experts compute.
 _LAYER_CLASSES = ("FusedMoE", "DeepEPMoE")
@@ -31,11 +39,61 @@ _LOAD_FORMATS = [
     "safetensors",
 ]
 # SGLang's own choices for a model that change nothing outside the experts.
-_REPLACEABLE_RUNNERS = ("auto", "deep_gemm", "flashinfer_mxfp4", "marlin", "triton")
+_REPLACEABLE_RUNNERS = ("auto", "deep_gemm", "marlin", "triton")
 
 
-def check_setup(layer: Any, options: dict[str, Any]) -> None:
-    """Before the layer is built. `options` are its constructor's."""
+def method_for(layer: Any, native: Any, model_type: str, precision: str | None) -> BriskMoEMethod:
+    """In place of `native`, which SGLang has just chosen. The layer has no parameters yet."""
+    arch = architecture_of(torch.get_default_device())
+    _check_model(layer, model_type)
+    _check_setup(layer.moe_runner_config)
+    activation_of(layer.moe_runner_config)
+    rehearsed, scheme = _rehearsal.on_meta(layer)
+    interleaved = is_interleaved(layer)
+    step = 1 if interleaved and scheme.format == "mxfp4" else None  # GPT-OSS's loader cuts between groups
+    check_sizes(scheme, layer.hidden_size, layer.intermediate_size_per_partition, interleaved, step)
+    stacks = rehearsal.stacks_of(rehearsed, scheme)
+    doubt = speed.why_not_faster(arch, stacks, _rehearsal.kernel_of(layer)) or _doubt_about_setup()
+    declining.check_doubt(doubt, warn_once)
+    # No release has run with briskmoe on a GPU, so each gets the self-check.
+    check = functools.partial(
+        _rehearsal.check_against_sglang, native=native, scheme=scheme, precision=precision
+    )
+    check(layer)
+    return BriskMoEMethod(scheme, precision, check)
+
+
+def _check_model(layer: Any, model_type: str) -> None:
+    """What some models do to a layer after it is built cannot be seen in it, so they are named here."""
+    quantization = layer.quant_config
+    declining.check_obstacles(
+        {
+            f"the layer is a {type(layer).__name__}": type(layer).__name__ not in _LAYER_CLASSES,
+            f"the model's dtype is {layer.params_dtype}": layer.params_dtype not in HALVES,
+            "this rank holds none": not layer.num_local_experts,
+            "the model sums the experts' sorted rows itself": layer.moe_runner_config.no_combine_rows,
+            "--quantization is humming": quantization and quantization.get_name() == "humming",
+            "Inkling reorders their rows and packs their routing for SGLang's kernels": (
+                model_type.startswith("inkling")
+            ),
+            "Beam sums their results in its own all-reduce": model_type.startswith("beam"),
+        }
+    )
+
+
+def _doubt_about_setup() -> str | None:
+    return declining.first_that_applies(
+        {
+            "the self-check cannot send rows through DeepEP": get_moe_a2a_backend().is_deepep(),
+            "it has not been measured against SGLang's deterministic kernels": (
+                get_exec().deterministic.enable_deterministic_inference
+            ),
+            "its kernels take the SMs that two-batch overlap reserves": is_tbo_enabled(),
+        }
+    )
+
+
+def _check_setup(config: Any) -> None:
     settings, model = get_exec(), get_model()
     moe, offload, runner, a2a = (
         settings.moe,
@@ -47,12 +105,9 @@ def check_setup(layer: Any, options: dict[str, Any]) -> None:
     load_format = getattr(model.load_format, "value", model.load_format)
     obstacles = {
         "SGLang has its own layouts on ROCm and in its CPU engine": is_hip() or is_cpu(),
-        f"the layer is a {type(layer).__name__}": type(layer).__name__ not in _LAYER_CLASSES,
-        "the model brings its own method": options.get("quant_method") is not None,
         f"the MoE runner is {runner.value}; --moe-runner-backend triton lets briskmoe replace it": (
             runner.value not in _REPLACEABLE_RUNNERS
             or (is_moe_runner_backend_explicit(runner) and not runner.is_triton())
-            or (runner.is_flashinfer_mxfp4() and options.get("activation") == "situ")  # Kimi-K3 routes for it
         ),
         f"the all-to-all backend is {a2a.value}": not (a2a.is_none() or a2a.is_deepep()),
         f"DeepEP sends {moe.deepep_dispatcher_output_dtype}": (
@@ -75,48 +130,7 @@ def check_setup(layer: Any, options: dict[str, Any]) -> None:
             settings.deterministic.enable_deterministic_inference and is_low_latency
         ),
         "the routing weights multiply the input, which DeepEP's low-latency mode cannot do": (
-            options.get("apply_router_weight_on_input") and is_low_latency
+            config.apply_router_weight_on_input and is_low_latency
         ),
-        "the model sums the experts' sorted rows itself": options.get("no_combine_rows"),
     }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise NotServed(reason)
-
-
-def activation_of(config: Any) -> Activation:
-    """What SGLang's Triton runner computes for a layer's `MoeRunnerConfig`."""
-    name, alpha, limit = config.activation, config.gemm1_alpha, config.gemm1_clamp_limit
-    if name == "situ" and limit:
-        return Activation("situv2", beta=alpha or 4.0, linear_beta=limit)
-    if name == "silu" and config.is_gated:
-        if alpha is None:
-            return (
-                Activation("swiglustep", limit) if limit else Activation("silu", config.swiglu_limit or None)
-            )
-        if limit and config.gemm1_beta in (None, 1):
-            return Activation("swiglu", limit, alpha)
-    elif name in ("silu", "gelu", "gelu_tanh", "relu2") and alpha is limit is config.swiglu_limit is None:
-        return Activation(name)
-    raise NotServed(
-        f"their activation is {name} with alpha {alpha}, beta {config.gemm1_beta} and limit {limit}"
-    )
-
-
-def is_interleaved(config: Any) -> bool:
-    """The flag is set on most layers, but only GPT-OSS's activation reads it."""
-    return bool(config.gate_up_interleaved) and activation_of(config).name == "swiglu"
-
-
-def check_layer(layer: Any, scheme: Scheme) -> None:
-    hidden, shard = layer.hidden_size, layer.intermediate_size_per_partition
-    if layer.params_dtype not in HALVES:
-        raise NotServed(f"the model's dtype is {layer.params_dtype}")
-    interleaved = is_interleaved(layer.moe_runner_config)
-    if interleaved and scheme.block_size:
-        raise NotServed("their gate and up rows alternate inside FP8 blocks")
-    is_cut_between_groups = interleaved and scheme.format == "mxfp4"  # by GPT-OSS's loader
-    if hidden % WIDTH_STEP or (shard % scheme.shard_step and not is_cut_between_groups):
-        raise NotServed(f"their sizes ({hidden}, {shard}) are not multiples of {WIDTH_STEP}")
-    if not layer.num_local_experts:
-        raise NotServed("this rank holds none")
+    declining.check_obstacles(obstacles)

@@ -1,7 +1,6 @@
 """The vLLM plug-in. vLLM calls `register` in every process; it does nothing unless BRISKMOE_VLLM is set."""
 
-import importlib
-
+from briskmoe.integrations.engines.declining import FORCE, is_forced, reason_of
 from briskmoe.integrations.engines.environment import read_switch
 
 __all__ = ["register"]
@@ -12,15 +11,22 @@ _SWITCH = "BRISKMOE_VLLM"
 def register() -> None:
     if not (setting := read_switch(_SWITCH)):
         return
-    # First, because the other imports may fail on a release that this one refuses.
-    importlib.import_module("briskmoe.integrations.vllm._versions")
-    from vllm import envs
+    forced = is_forced()
+    from vllm import __version__, envs
 
-    from briskmoe.integrations.vllm._logging import forward_library_log
-    from briskmoe.integrations.vllm._selection import install
+    from briskmoe.integrations.vllm._logging import forward_library_log, logger
 
     # vLLM keys its compile cache on these variables,
     # and graphs padded for its own kernels must not be reused.
-    envs.environment_variables[_SWITCH] = lambda: setting
+    envs.environment_variables |= {_SWITCH: lambda: setting, FORCE: lambda: forced}
     forward_library_log()
-    install(None if setting == "1" else setting)
+    try:
+        from briskmoe.integrations.vllm import _features, _selection
+
+        if _features.RELEASE == "0.26":
+            from briskmoe.integrations.vllm import _release_026
+
+            _release_026.install()
+        _selection.install(None if setting == "1" else setting)
+    except (AttributeError, ImportError) as error:  # vLLM would let it stop the server
+        logger.warning_once("briskmoe stays off in vLLM %s: %s", __version__, reason_of(error))

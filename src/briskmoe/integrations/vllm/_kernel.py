@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 
 from briskmoe import Experts, batched_moe, fused_moe, warm_up
 from briskmoe.checks.sizes import cdiv
-from briskmoe.integrations.vllm import _versions
+from briskmoe.integrations.vllm import _features
 
 _DISPATCH_GROUP = 128  # columns that share a scale in the dispatchers' FP8
 
@@ -53,6 +53,14 @@ class _BriskExperts(mk.FusedMoEExpertsModular):
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         self._scale_groups = experts.hidden_size // _DISPATCH_GROUP if config.is_quantized else 0
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "post_gemm2_hook" and value is not None:
+            raise RuntimeError(
+                "the model changes each expert's output before the sum, which briskmoe cannot do; "
+                "unset BRISKMOE_VLLM for this model"
+            )
+        super().__setattr__(name, value)
+
     # Only vLLM's own choice of kernels asks these. Ours is made earlier, in _selection.
     @staticmethod
     def _is_supported(*unused: Any) -> bool:
@@ -67,7 +75,7 @@ class StandardExperts(_BriskExperts):
 
     @staticmethod
     def activation_format() -> mk.FusedMoEActivationFormat:
-        return _versions.padded_rows_format()
+        return _features.padded_rows_format()
 
     def finalize_weight_and_reduce_impl(self) -> mk.TopKWeightAndReduce:
         return TopKWeightAndReduceNoOP()

@@ -1,6 +1,7 @@
 """A vLLM quantization method that loads as vLLM's own does, then packs the weights and runs briskmoe."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from briskmoe import Activation, Experts, fused_moe
 from briskmoe.checks.arguments import WIDTH_STEP
 from briskmoe.checks.sizes import cdiv, round_up
-from briskmoe.integrations.engines import checkpoint, fp8_range
+from briskmoe.integrations.engines import checkpoint, fp8_range, self_check
 from briskmoe.integrations.engines.parameters import PackedParameters, is_packed
 from briskmoe.integrations.engines.scheme import Scheme
-from briskmoe.integrations.vllm import _kernel, _routing, _versions
+from briskmoe.integrations.vllm import _features, _kernel
+from briskmoe.integrations.vllm._logging import logger
 
 # vLLM's weight loaders read these from the layer's method.
 _LOADER_ATTRIBUTES = ("weight_dtype", "weight_scale_refine", "use_global_sf", "uses_weight_scale_2_pattern")
@@ -28,6 +30,8 @@ class Serving:
     activation: Activation
     precision: str | None
     starts_with_dummy_weights: bool
+    self_check: Callable[[RoutedExperts], None] | None = None  # which the layer has passed
+    is_rehearsal: bool = False  # a small layer of the self-check, which runs once
 
 
 class BriskMoEMethod(FusedMoEMethodBase):
@@ -43,7 +47,9 @@ class BriskMoEMethod(FusedMoEMethodBase):
         self._packed: PackedParameters | None = None
         # The layer's runner is built after us, and enters itself here.
         self._runners = get_current_vllm_config().compilation_config.static_forward_context
-        if self.moe.activation.value == "swigluoai":
+        if self.moe.activation.value == "swigluoai" and _features.is_tested():
+            from briskmoe.integrations.vllm import _routing
+
             _routing.watch_for_gpt_oss()
         self.experts: Experts
         for name in _LOADER_ATTRIBUTES:
@@ -69,16 +75,19 @@ class BriskMoEMethod(FusedMoEMethodBase):
             if is_padded or self._serving.starts_with_dummy_weights:
                 parameter.data.fill_(blank)
             if is_padded:
-                _versions.fill_before_reloading(parameter, blank)
+                _features.fill_before_reloading(parameter, blank)
+        self._built_with = self_check.flags_of(layer)
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> Any:
         return self.moe_quant_config
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         scheme = self._serving.scheme
-        names = checkpoint.parameter_names(scheme, _versions.has_bias(layer))
+        names = checkpoint.parameter_names(scheme, _features.has_bias(layer))
         if is_packed(getattr(layer, names["w1"])):
             return
+        if self._packed is None and (check := self._serving.self_check):
+            self_check.check_new_flags(layer, self._built_with, lambda: check(layer))
         arguments = checkpoint.read_arguments(layer, scheme, names)
         if scheme.block_size:
             self._mend_unreal_scales(arguments["w1_scale"], arguments["w2_scale"], scheme.block_size)
@@ -101,8 +110,18 @@ class BriskMoEMethod(FusedMoEMethodBase):
         self.experts = experts
         self.moe_kernel = _kernel.make_kernel(layer, self.moe, experts)
         self.moe_quant_config = self.moe_kernel.fused_experts.quant_config
-        self.moe_kernel.fused_experts.warm_up(self.topk_indices_dtype, layer._expert_map)
-        _routing.take_routing(self._runners.get(layer.layer_name), experts)
+        if not self._serving.is_rehearsal:
+            self.moe_kernel.fused_experts.warm_up(self.topk_indices_dtype, layer._expert_map)
+            self._take_routing(layer)
+
+    def _take_routing(self, layer: RoutedExperts) -> None:
+        """That replaces a step of vLLM's runner, and no check would show what a release has added to it."""
+        if not _features.is_tested():
+            logger.info_once("briskmoe leaves routing to vLLM: vLLM %s is untested", _features.RELEASE)
+            return
+        from briskmoe.integrations.vllm import _routing
+
+        _routing.take_routing(self._runners.get(layer.layer_name), self.experts)
 
     def _mend_unreal_scales(self, w1_scale: torch.Tensor, w2_scale: torch.Tensor, block_size: int) -> None:
         """Dummy scales can be negative, and those of padding zero. Either would rule out the FP8 GEMMs."""
@@ -123,7 +142,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
     ) -> torch.Tensor:
         """vLLM's padding ids, -1, name no expert."""
         expert_map = layer._expert_map  # the public one can be AITER's mask of zeros and ones instead
-        if not self._is_dispatched:  # the modular kernel would only add host time, and in 0.26 a copy
+        if not self._is_dispatched:  # the modular kernel would only add host time
             return fused_moe(
                 x,
                 self.experts,
@@ -147,7 +166,11 @@ class BriskMoEMethod(FusedMoEMethodBase):
         )
 
 
+def method_for(native: Any, serving: Serving) -> BriskMoEMethod:
+    return _class_named(type(native).__name__)(native, serving)
+
+
 @functools.cache
-def method_named(name: str) -> type[BriskMoEMethod]:
+def _class_named(name: str) -> type[BriskMoEMethod]:
     """vLLM's loaders tell one checkpoint convention from another by the name of the method's class."""
     return type(name, (BriskMoEMethod,), {"__module__": __name__})

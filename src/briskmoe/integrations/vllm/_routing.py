@@ -20,8 +20,8 @@ from vllm.platforms import current_platform
 
 from briskmoe import Experts, Router, fused_moe, moe_block, route, warm_up
 from briskmoe.checks.arguments import WIDTH_STEP
-from briskmoe.integrations.engines.scheme import NotServed
-from briskmoe.integrations.vllm import _kernel, _versions
+from briskmoe.integrations.engines.declining import NotServed, check_obstacles
+from briskmoe.integrations.vllm import _features, _kernel
 from briskmoe.integrations.vllm._logging import logger
 
 _MOST_TOKENS = 128  # beyond this, launches no longer count, and cuBLAS is hard to beat at the gate
@@ -76,9 +76,7 @@ def _check_runner(runner: Any) -> None:
         # A row must get the same bits from short batches as from long ones, which vLLM routes.
         "batch invariance is on": envs.VLLM_BATCH_INVARIANT,
     }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise NotServed(reason)
+    check_obstacles(obstacles)
 
 
 def _options_of(router: Any) -> dict[str, Any]:
@@ -165,7 +163,7 @@ class _Forward:
             )
         if runner.shared_experts is None:
             return self._routed(hidden_states, router_logits)
-        with _versions.running_beside(runner.shared_experts, shared_experts_input):
+        with _features.running_beside(runner.shared_experts, shared_experts_input):
             routed = self._routed(hidden_states, router_logits)
         return runner.shared_experts.output, routed
 
@@ -174,7 +172,7 @@ class _Forward:
         if tokens > _MOST_TOKENS or router.capture_fn is not None or router._routing_replay_out is not None:
             return False
         # One row of padding that reads its experts costs more than our router saves.
-        return tokens <= _NEVER_PADDED or not _versions.router_skips_padding(router, tokens)
+        return tokens <= _NEVER_PADDED or not _features.router_skips_padding(router)
 
     def _routed(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         runner = self._runner

@@ -2,12 +2,13 @@
 
 import torch
 
-from briskmoe.checks.arguments import FLOATS, FP8, MAX_WIDTH, check_integer, check_tensor
+from briskmoe.checks.arguments import FLOATS, FP8, MAX_WIDTH, check_integer, check_tensor, shape_error
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_axes, check_multiples, refuse
 from briskmoe.formats.check import E8M0
 
 __all__ = [
+    "interleave_gate_up_rows",
     "pack_int8_to_packed_int4",
     "shuffle_scale",
     "shuffle_scale_a16w4",
@@ -86,6 +87,16 @@ def shuffle_scale(
 def shuffle_scale_a16w4(src: torch.Tensor | None, experts_cnt: int, gate_up: bool) -> torch.Tensor | None:
     """The scales that go with `shuffle_weight_a16w4`."""
     return shuffle_scale(src, experts_cnt, is_guinterleave=True, gate_up=gate_up)
+
+
+@torch.inference_mode(False)
+def interleave_gate_up_rows(w: torch.Tensor) -> torch.Tensor:
+    """Alternates the gate rows of `[E, 2I, ...]` weights, scales or biases with the up rows, one by one."""
+    check_tensor("w", w, (*_WEIGHTS, torch.float8_e8m0fnu))
+    if w.dim() < 2 or w.shape[1] % 2:
+        raise shape_error("w", w, "[E, 2I, ...]")
+    halves = layouts.as_bytes(w.detach().unsqueeze(-1)).unflatten(1, (2, w.shape[1] // 2))
+    return halves.transpose(1, 2).contiguous().view(w.dtype).view(w.shape)
 
 
 @torch.inference_mode(False)

@@ -1,0 +1,42 @@
+"""The two ways to leave a layer to the engine: an obstacle always does, and a doubt does unless forced."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from briskmoe.checks.arguments import check_choice
+
+FORCE = "BRISKMOE_FORCE"
+Warn = Callable[[str], object]
+
+
+class NotServed(Exception):
+    """Says why a layer stays with the engine."""
+
+
+def is_forced() -> bool:
+    setting = os.environ.get(FORCE, "").strip() or "0"
+    check_choice(FORCE, setting, ("0", "1"))
+    return setting == "1"
+
+
+def first_that_applies(reasons: Mapping[str, object]) -> str | None:
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def check_obstacles(obstacles: Mapping[str, object]) -> None:
+    if reason := first_that_applies(obstacles):
+        raise NotServed(reason)
+
+
+def check_doubt(doubt: str | None, warn: Warn) -> None:
+    if doubt and not is_forced():
+        raise NotServed(f"{doubt}; {FORCE}=1 serves them anyway")
+    if doubt:
+        warn(f"briskmoe is forced, though {doubt}")
+
+
+def reason_of(error: Exception) -> str:
+    """One line for the log, also for the errors of an engine that has changed."""
+    if isinstance(error, NotServed):
+        return str(error)
+    return f"{type(error).__name__}: " + " ".join(str(error).split())[:300]

@@ -1,0 +1,77 @@
+"""What some releases of vLLM have and others lack. Each is found by looking for it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import vllm
+from vllm import envs
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+
+RELEASE = ".".join(vllm.__version__.split(".")[:2])
+# On any other, each kind of layer must pass the self-check, and routing stays with vLLM.
+TESTED_RELEASES = ["0.26", "0.33", "0.34", "0.35", "0.36"]
+
+
+def is_tested() -> bool:
+    return RELEASE in TESTED_RELEASES
+
+
+def is_gpt_oss(layer: Any) -> bool:
+    return type(layer).__name__ == "GptOssRoutedExperts"
+
+
+def has_bias(layer: Any) -> bool:
+    """A GPTQ checkpoint can bring biases that the model does not declare."""
+    return bool(layer.moe_config.has_bias or getattr(layer, "_loaded_expert_biases", None))
+
+
+def padded_rows_format() -> Any:
+    """Rows with their ids, where an unused row has the ids -1."""
+    return getattr(FusedMoEActivationFormat, "PaddedStandard", FusedMoEActivationFormat.Standard)
+
+
+def dispatches_by_expert(moe: Any) -> bool:
+    holder = moe if hasattr(moe, "use_batched_activation_format") else moe.moe_parallel_config
+    return holder.use_batched_activation_format
+
+
+def fill_before_reloading(parameter: Any, blank: int) -> None:
+    """For the sake of its padding, unless vLLM zeroes that. It reloads into memory that may hold anything."""
+    if hasattr(RoutedExperts, "_flag_padding_for_reload") or not hasattr(parameter, "weight_loader"):
+        return
+    load = parameter.weight_loader
+
+    @functools.wraps(load)
+    def fill_and_load(param: Any, *arguments: Any, **options: Any) -> Any:
+        if not param.is_meta and not hasattr(param, "_was_filled"):
+            param.data.fill_(blank)
+            param._was_filled = True
+        return load(param, *arguments, **options)
+
+    parameter.weight_loader = fill_and_load
+
+
+def routes_by_hash(moe: Any, config: Any) -> bool:
+    return moe.has_hash_routing
+
+
+def router_skips_padding(router: Any) -> bool:
+    """Whether vLLM's router would give the rows that pad this batch the id -1."""
+    is_marked = envs.VLLM_MOE_SKIP_PADDING and get_forward_context().is_padding is not None
+    return is_marked and getattr(router, "masks_padding", True)
+
+
+@contextlib.contextmanager
+def running_beside(shared_experts: Any, x: Any) -> Iterator[None]:
+    """Runs vLLM's shared experts around the routed ones as its runner does: on a second stream, or first."""
+    from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+
+    is_running = shared_experts.maybe_forward_async(x)
+    shared_experts(x, SharedExpertsOrder.NO_OVERLAP)  # does nothing unless that is the order that it wants
+    yield
+    if is_running:
+        shared_experts.wait()
