@@ -1,14 +1,17 @@
 """Turn the files of `briskmoe bench --peers --json` into Markdown tables and one plot."""
 
 import argparse
+import csv
 import itertools
 import json
 import statistics
 from pathlib import Path
 
 from briskmoe.tools.bench.report import markdown
+from briskmoe.tools.tuning.presets import PRESETS
 
 BANDS = ((1,), (2, 4, 8), (16, 32), (128, 512), (2048, 8192))
+QUOTED_TOKENS = 1, 8, 32, 128, 8192
 
 
 def name_of(layer):
@@ -72,11 +75,25 @@ def plot(device, grid, file):
     figure.savefig(file, dpi=130)
 
 
+def write_gains(device, grid, file):
+    """What `briskmoe info` quotes. The file's rows for other cards stay."""
+    rows = list(csv.DictReader(file.read_text().splitlines())) if file.exists() else []
+    rows = [row for row in rows if row["card"] != device]
+    for name in filter(PRESETS.get, grid):
+        gains = {str(n): row["speed_up"] for n, row in grid[name].items() if n in QUOTED_TOKENS}
+        rows.append({"preset": name, "card": device} | {n: f"{x:.2f}" for n, x in gains.items() if x})
+    with file.open("w") as stream:
+        writer = csv.DictWriter(stream, ["preset", "card", *map(str, QUOTED_TOKENS)], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path, help="parts of one comparison; later cells win")
     parser.add_argument("--precision", default="a8", help="of the layers to show (default: a8)")
     parser.add_argument("--plot", type=Path, help="an image file to write")
+    parser.add_argument("--gains", type=Path, help="src/briskmoe/cli/gains.csv, to update it")
     args, grid = parser.parse_args(), {}
     try:
         reports = [json.loads(path.read_bytes()) for path in args.results]
@@ -98,6 +115,8 @@ def main():
         "Time in µs, as briskmoe / best peer / floor": cell_table(grid, times),
     }
     print(*(f"{title}:\n\n{table}" for title, table in sections.items()), sep="\n\n")
+    if args.gains:
+        write_gains(device, grid, args.gains)
     if args.plot:
         plot(device, grid, args.plot)
 

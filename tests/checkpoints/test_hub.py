@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 from briskmoe import Experts
 from briskmoe.checkpoints import files
+from briskmoe.cli.main import main
 from briskmoe.integrations.transformers import load_model
 from support import checkpoint_writers as writers
 from support.tiny_models import logits_of, tiny_model
@@ -110,3 +111,9 @@ def test_a_whole_model_is_read_at_one_commit(hub, tmp_path):
     loaded = load_model("someone/tiny", revision="next", dtype=torch.float32)
     torch.testing.assert_close(logits_of(loaded), logits_of(model))
     assert max(hub.requests.values()) == 1
+
+
+def test_info_fetches_no_weights(hub, capsys):
+    assert main(["info", "--config", "someone/tiny", "--engine", "vllm"]) == 0
+    assert "Weights are unquantized" in capsys.readouterr().out
+    assert not [file for _, file in hub.requests if "safetensors" in file]

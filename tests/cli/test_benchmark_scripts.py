@@ -39,6 +39,15 @@ def test_report_takes_the_best_peer_and_shows_losses_and_failures(capsys, monkey
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_report_updates_the_gains_of_its_own_card(monkeypatch, tmp_path):
+    (gains := tmp_path / "gains.csv").write_text("preset,card,1\nglm5-fp8,H100,9\nglm5-fp8,H200,3\n")
+    results = [cell("glm5-fp8", 8, 10.0, triton=15.0), cell("not a preset", 8, 10.0, triton=15.0)]
+    (file := tmp_path / "result.json").write_text(as_json("H100", Ceilings(1, 1, 1), results))
+    monkeypatch.setattr(sys, "argv", ["report.py", str(file), "--gains", str(gains)])
+    report.main()
+    assert gains.read_text().splitlines()[1:] == ["glm5-fp8,H200,3,,,,", "glm5-fp8,H100,,1.50,,,"]
+
+
 def test_serve_cancels_drift_and_reports_a_failed_model(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("PACED_CLOCK", str(tmp_path))
     assert serve.compare(serve.parse_arguments(["--out", str(tmp_path), "--rounds", "2"]), PacedEngine) == 1

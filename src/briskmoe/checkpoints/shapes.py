@@ -14,7 +14,7 @@ from briskmoe.checkpoints.model_config import SIZE_KEYS, LayerConfig
 from briskmoe.checkpoints.schemes import Scheme
 from briskmoe.checkpoints.settings import first, wrong
 from briskmoe.checkpoints.shards import local_channels, local_experts, shard_block
-from briskmoe.checkpoints.sources import CONFIG, Folder
+from briskmoe.checkpoints.sources import CONFIG, Folder, open_source
 from briskmoe.checks.arguments import WIDTH_STEP
 from briskmoe.formats.groups import DEFAULT_BLOCK
 from briskmoe.formats.registry import FORMATS
@@ -23,12 +23,19 @@ from briskmoe.plans.shape import Shape
 _DOWN = ("down_proj", "w2")
 
 
+def open_config(path: Path) -> Checkpoint:
+    """`path` is a config's file, its folder or a Hub id."""
+    if path.is_dir() or not (path.exists() or path.suffix == ".json"):
+        return Checkpoint(Folder(path) if path.is_dir() else open_source(path.as_posix()))
+    return Checkpoint(Folder(path.parent), path.name)
+
+
 def read_shapes(
     path: Path, *, tp: int = 1, ep: int = 1, fuse_shared: bool = False, format: str | None = None
 ) -> list[Shape]:
-    """`path` is config.json or its folder. `format` replaces the ones that the config names."""
+    """`format` replaces the ones that the config names. Nothing but configs is fetched from the Hub."""
+    checkpoint = open_config(path)
     path = path / CONFIG if path.is_dir() else path
-    checkpoint = Checkpoint(Folder(path.parent), path.name)
     try:
         wholes = dict.fromkeys(_whole_layers(checkpoint, fuse_shared, format, path.name == CONFIG))
         return list(

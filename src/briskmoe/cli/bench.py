@@ -25,8 +25,8 @@ from briskmoe.tools.timing import Ceilings, measure_ceilings
 _STANDARD_OUTPUT = Path("-")
 _NEXT_ON_A_CPU = """\
 The kernels need a GPU; the CPU path is for trying the interface and checking results. Next:
-  briskmoe info --preset qwen3-30b --card 'NVIDIA H200'   the plans that a layer would get on a GPU
-  briskmoe bench --checkpoint FOLDER                      a layer of your own model"""
+  briskmoe info --config MODEL --card H200 --engine vllm   would it help your model on that GPU?
+  briskmoe bench --checkpoint MODEL                        check a layer of your model here"""
 _NEXT_ON_A_GPU = """\
 Next:
   briskmoe bench --checkpoint FOLDER --peers   a layer of your own model, beside vLLM's or AITER's kernels
@@ -122,7 +122,7 @@ def _time(
     notes: Console,
 ) -> bench_report.Series:
     series = bench_report.Series(subject.name, subject.shape)
-    console.print(f"\n{series.title}\n{series.in_words}")
+    console.print(f"\n{series.title}\n{bench_report.shape_in_words(subject.shape)}")
     with _working(notes, "Packing the weights"):
         torch.manual_seed(0)
         job = Job(subject.shape, subject.make_weights(), args.path, args.uneven)

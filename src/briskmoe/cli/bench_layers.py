@@ -13,7 +13,7 @@ from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.layer import read_shard
 from briskmoe.checkpoints.sources import open_source
 from briskmoe.cli import bench_aiter
-from briskmoe.cli.shape_options import add_shape_options, given_flags, shapes_from, whole_number
+from briskmoe.cli.shape_options import add_shape_options, given_flags, in_format, shapes_from, whole_number
 from briskmoe.cli.terminal import printable
 from briskmoe.experts import Experts
 from briskmoe.formats.registry import FORMATS
@@ -109,10 +109,7 @@ def _listed(args: argparse.Namespace, usual: Sequence[int]) -> list[tuple[str, S
 
 def _resized(shape: Shape, args: argparse.Namespace) -> Shape:
     shape = replace(shape, **{size: getattr(args, size) for size in _SIZES if getattr(args, size)})
-    if args.format not in (None, shape.format):
-        usual = Shape(args.format, shape.hidden, shape.intermediate)
-        of_format = ("format", "precision", "group", "element", "scale_dtype", "zero_points")
-        shape = replace(shape, **{field: getattr(usual, field) for field in of_format})
+    shape = in_format(shape, args.format)
     if shape.top_k > (experts := shape.experts * shape.expert_ranks):
         raise ValueError(f"--top-k: got {shape.top_k}; expected at most the {experts} experts")
     return shape

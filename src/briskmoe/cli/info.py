@@ -1,4 +1,4 @@
-"""Say which plan a layer gets and why; check or merge tuned tables; check a prebuilt bundle."""
+"""Say whether briskmoe would help a model, and which plans it gets; check tables and bundles."""
 
 import argparse
 import itertools
@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from briskmoe.bundles.bundle import open_bundles
+from briskmoe.cli import advice
 from briskmoe.cli.cards import architecture_of
-from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from
+from briskmoe.cli.shape_options import add_kind_options, add_shape_options, given_flags, shapes_from
 from briskmoe.cli.terminal import printable
 from briskmoe.cli.versions import package_version
 from briskmoe.plans import tables
@@ -20,6 +21,7 @@ from briskmoe.plans.shape import Shape
 from briskmoe.plans.table_file import Row
 from briskmoe.plans.table_merge import merge_into
 from briskmoe.specs import ARCHITECTURES, Target, target_of
+from briskmoe.tools.bench.report import shape_in_words
 from briskmoe.tools.synthetic import call_of, meta_layer
 from briskmoe.tools.tuning.checking import faults_of
 from briskmoe.tools.tuning.presets import PRESETS
@@ -27,11 +29,8 @@ from briskmoe.tools.tuning.presets import PRESETS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--arch",
-        choices=ARCHITECTURES,
-        help="default: that of --card, of this machine's GPU, or sm_90",
-    )
+    add("--engine", choices=advice.ENGINES, help="say whether its plug-in would serve each layer")
+    add("--arch", choices=ARCHITECTURES, help="default: that of --card, of this machine's GPU, or sm_90")
     add("--card", help="as the driver names it, such as 'NVIDIA H200'")
     add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to load first")
     add("--candidates", action="store_true", help="also list the plans that the rules suggest, best first")
@@ -67,14 +66,21 @@ def run(args: argparse.Namespace) -> int:
         return _describe_bundles(args.bundle)
     tables.load_tables(*args.tables)
     if not lists:
+        if stray := given_flags(args, "engine", "format"):
+            raise ValueError(f"{stray}: got it without layers; expected --config, --preset or --shapes too")
         return _describe_installation()
     target = _target(args.arch, args.card)
     print(printable(f"{target.card or 'any card'} ({target.arch})"))
+    print(*advice.how_tested(target, args.engine), sep="\n")
+    obstacle = args.config and args.engine and advice.obstacle_of(args.config, args.tp or 1, args.engine)
+    shows_plans = args.tokens or args.candidates or not args.engine
     unserved = [line for shapes in lists.values() for line in shapes.unserved]
     for shapes in lists.values():
         for shape, buckets in shapes.buckets.items():
             try:
-                print("", shape, *_explain(shape, sorted(buckets), target, args.candidates), sep="\n")
+                plans = _explain(shape, sorted(buckets), target, args.candidates)
+                verdict = advice.about_layer(shape, target, args.engine, obstacle)
+                print("", shape, shape_in_words(shape), *verdict, *(plans if shows_plans else ()), sep="\n")
             except ValueError as error:
                 unserved.append(f"{shape}: {error}")
     for line in unserved:

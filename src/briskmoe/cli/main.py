@@ -15,7 +15,7 @@ COMMANDS = {
     "tune": "find the fastest plans on this GPU and write tuned tables",
     "prebuild": "compile kernels ahead of time, with no GPU",
     "report": "check, time and tune this GPU, and write a report",
-    "info": "show versions, the device, and which plan a layer gets",
+    "info": "say whether briskmoe would help a model; show versions and plans",
 }
 # Only torch's GPU allocator has an exception of its own. The rest raise RuntimeError with such words.
 _NO_MEMORY = re.compile(r"out of memory|allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I)

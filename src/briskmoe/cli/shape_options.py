@@ -9,7 +9,7 @@ from briskmoe.checkpoints.shapes import read_shapes
 from briskmoe.checks.arguments import MAX_WIDTH
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
-from briskmoe.plans.shape import BLOCK, INVARIANT, MOE
+from briskmoe.plans.shape import BLOCK, INVARIANT, MOE, Shape
 from briskmoe.specs import BATCHED, BUCKETS, bucket_of
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
@@ -52,15 +52,10 @@ def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -
         metavar="FILE",
         help="CSV shape lists or tuned tables, briskmoe's or AITER's",
     )
-    add("--config", type=Path, metavar="FILE", help="a Hugging Face config.json, or its folder")
+    add("--config", type=Path, metavar="MODEL", help="a Hugging Face config.json, its folder or a Hub id")
     add("--tp", type=whole_number(1024), metavar="N", help="with --config: tensor-parallel size")
     add("--ep", type=whole_number(4096), metavar="N", help="with --config: expert-parallel size")
-    add(
-        "--format",
-        choices=FORMATS,
-        metavar="FORMAT",
-        help="in place of the config's own; in bench, of any layer's",
-    )
+    add("--format", choices=FORMATS, metavar="FORMAT", help="in place of each layer's own")
     add("--fuse-shared", action="store_true", help="with --config: shared experts are among the routed ones")
     add("--precision", nargs="+", choices=PRECISIONS, help="in place of each layer's own")
     add("--atomic", action="store_true", help="also cover calls with deterministic=False")
@@ -104,18 +99,28 @@ def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
         shapes = read_shapes(
             args.config, tp=args.tp or 1, ep=args.ep or 1, fuse_shared=args.fuse_shared, format=args.format
         )
-        folder = args.config if args.config.is_dir() else args.config.parent
+        folder = (
+            args.config.parent if args.config.suffix == ".json" and not args.config.is_dir() else args.config
+        )
         for shape in shapes:
             lists.setdefault(f"{folder.resolve().name}-{shape.format}", ShapeList()).add(shape)
-    elif stray := given_flags(args, "tp", "ep", "format", "fuse_shared"):
+    elif stray := given_flags(args, "tp", "ep", "fuse_shared"):
         raise ValueError(f"{stray}: got it without --config; expected it only with that")
     return {name: _overridden(shapes, args) for name, shapes in lists.items()}
+
+
+def in_format(shape: Shape, format: str | None) -> Shape:
+    if format in (None, shape.format):
+        return shape
+    usual = dict(precision="", group=0, element="", scale_dtype="", zero_points=False, static_scales=False)
+    return replace(shape, format=format, **usual)  # type: ignore[arg-type]
 
 
 def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
     result = ShapeList(unserved=shapes.unserved)
     asked = tuple(map(bucket_of, getattr(args, "tokens", None) or ()))
-    for shape, buckets in shapes.buckets.items():
+    for given, buckets in shapes.buckets.items():
+        shape = in_format(given, args.format)
         for precision in args.precision or [shape.precision]:
             for atomic in (False, True) if args.atomic and shape.kind == MOE else (shape.atomic,):
                 result.add(replace(shape, precision=precision, atomic=atomic), asked or tuple(buckets))

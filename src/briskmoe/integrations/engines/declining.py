@@ -7,6 +7,11 @@ from briskmoe.checks.arguments import check_choice
 
 FORCE = "BRISKMOE_FORCE"
 Warn = Callable[[str], object]
+_MODELS_LEFT = {  # by the engine and the start of the model's type
+    ("vllm", "ergo"): "Ergo puts a norm on each expert's output",
+    ("sglang", "inkling"): "Inkling reorders their rows and packs their routing for SGLang's kernels",
+    ("sglang", "beam"): "Beam sums their results in its own all-reduce",
+}
 
 
 class NotServed(Exception):
@@ -26,6 +31,12 @@ def first_that_applies(reasons: Mapping[str, object]) -> str | None:
 def check_obstacles(obstacles: Mapping[str, object]) -> None:
     if reason := first_that_applies(obstacles):
         raise NotServed(reason)
+
+
+def check_model_type(engine: str, model_type: str) -> None:
+    for (its_engine, start), reason in _MODELS_LEFT.items():
+        if its_engine == engine and model_type.startswith(start):
+            raise NotServed(reason)
 
 
 def check_doubt(doubt: str | None, warn: Warn) -> None:

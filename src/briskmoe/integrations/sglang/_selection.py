@@ -65,6 +65,7 @@ def method_for(layer: Any, native: Any, model_type: str, precision: str | None) 
 
 def _check_model(layer: Any, model_type: str) -> None:
     """What some models do to a layer after it is built cannot be seen in it, so they are named here."""
+    declining.check_model_type("sglang", model_type)
     quantization = layer.quant_config
     declining.check_obstacles(
         {
@@ -73,10 +74,6 @@ def _check_model(layer: Any, model_type: str) -> None:
             "this rank holds none": not layer.num_local_experts,
             "the model sums the experts' sorted rows itself": layer.moe_runner_config.no_combine_rows,
             "--quantization is humming": quantization and quantization.get_name() == "humming",
-            "Inkling reorders their rows and packs their routing for SGLang's kernels": (
-                model_type.startswith("inkling")
-            ),
-            "Beam sums their results in its own all-reduce": model_type.startswith("beam"),
         }
     )
 

@@ -89,6 +89,7 @@ def _kernel_of(native: Any) -> str:
 def _check_model(layer: RoutedExperts, native: Any, config: Any, arch: str | None) -> None:
     """What some models do to a layer after it is built cannot be seen in it, so they are named here."""
     model_type = config.model_config.hf_text_config.model_type if config.model_config else ""
+    declining.check_model_type("vllm", model_type)
     quantization, method = layer.quant_config, type(native)
     declining.check_obstacles(
         {
@@ -104,7 +105,6 @@ def _check_model(layer: RoutedExperts, native: Any, config: Any, arch: str | Non
                 or getattr(native, "uses_meta_device", False)
             ),
             "--quantization is humming": quantization and quantization.get_name() == "humming",
-            "Ergo puts a norm on each expert's output": model_type.startswith("ergo"),
             "the model's own decode kernels read their weights": (
                 getattr(config.kernel_config, "monokernel", False)
                 or (model_type.startswith("flint") and arch == "sm_100")

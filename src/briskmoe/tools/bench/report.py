@@ -34,20 +34,19 @@ class Series:
         return f"{self.name}: {self.shape}"
 
     @property
-    def in_words(self) -> str:
-        shape = self.shape
-        layer = (
-            f"A matrix of {shape.intermediate} by {shape.hidden}"
-            if shape.kind == DENSE
-            else f"{shape.experts} experts of width {shape.intermediate} at hidden size {shape.hidden}; "
-            f"each token chooses {shape.top_k}"
-        )
-        return f"{layer}. Weights are {shape.format}, and activations {_ROUNDINGS[shape.precision]}."
-
-    @property
     def widths(self) -> dict[str, int]:
         titles = [*(f"{name} µs" for name in self.peers), "speed-up"] if self.peers else []
         return _WIDTHS | {title: len(title) + 1 for title in titles}
+
+
+def shape_in_words(shape: Shape) -> str:
+    layer = (
+        f"A matrix of {shape.intermediate} by {shape.hidden}"
+        if shape.kind == DENSE
+        else f"{shape.experts} experts of width {shape.intermediate} at hidden size {shape.hidden}; "
+        f"each token chooses {shape.top_k}"
+    )
+    return f"{layer}. Weights are {shape.format}, and activations {_ROUNDINGS[shape.precision]}."
 
 
 def _figure(value: float) -> str:
