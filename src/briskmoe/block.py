@@ -7,7 +7,13 @@ from typing import Any, Self
 import torch
 
 from briskmoe.calls import ops
-from briskmoe.calls.batch_checks import check_expert_map, check_order, check_output, check_plan_options
+from briskmoe.calls.batch_checks import (
+    check_expert_map,
+    check_order,
+    check_output,
+    check_padding,
+    check_plan_options,
+)
 from briskmoe.calls.block import block_spec, run_block
 from briskmoe.calls.gradients import any_requires_grad, refuse_backward
 from briskmoe.calls.model_checks import check_rule
@@ -88,12 +94,15 @@ class Router(torch.nn.Module):
 
         return super()._apply(uncast, recurse)
 
-    def _tensors(self) -> RouterTensors:
-        return RouterTensors(self.weight, self.bias, self.logit_bias, self.shared_gate)
+    def _tensors(self, padding: torch.Tensor | None = None) -> RouterTensors:
+        return RouterTensors(self.weight, self.bias, self.logit_bias, self.shared_gate, padding)
 
-    def _spec(self, shared: Experts | None = None, shared_precision: str = "a16") -> BlockSpec:
-        rule = ops.rule_from(self._rule)
-        return block_spec(self._tensors(), rule, shared._layer.spec if shared else None, shared_precision)
+    def _spec(
+        self, tensors: RouterTensors, shared: Experts | None = None, precision: str = "a16"
+    ) -> BlockSpec:
+        return block_spec(
+            tensors, ops.rule_from(self._rule), shared._layer.spec if shared else None, precision
+        )
 
 
 def moe_block(
@@ -104,6 +113,7 @@ def moe_block(
     *,
     precision: str | None = None,
     expert_map: torch.Tensor | None = None,
+    padding: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     deterministic: bool = True,
     batch_invariant: bool = False,
@@ -111,21 +121,23 @@ def moe_block(
 ) -> Any:
     """Routes each row of `x` ([T, H]), runs its experts, and adds the `shared` expert's result.
 
-    `shared` holds one expert, of any width and format. The options are those of `fused_moe`. With
-    `return_routing`, the result is (y, weights, ids), where the ids are those before `expert_map`.
+    `shared` holds one expert, of any width and format. `padding` is that of `route`, and the other options
+    are those of `fused_moe`. With `return_routing`, the result is (y, weights, ids), where the ids are
+    those before `expert_map`.
     """
     check_block(router, experts, shared, is_mapped=expert_map is not None)
     check_tensor("x", x, HALVES if experts.device.type == "cuda" else FLOATS, experts.device)
     if x.dim() != 2 or x.shape[1] != experts.hidden_size:
         raise shape_error("x", x, f"[T, {experts.hidden_size}]")
     check_expert_map(expert_map, experts.device)
+    check_padding(padding, x)
     check_output(x, out, experts.hidden_size)
     check_order(deterministic, batch_invariant, None)
     check_flag("return_routing", return_routing)
     precisions = [
         check_plan_options(precision, each.precision, None) for each in (experts, shared or experts)
     ]
-    router_tensors = router._tensors()
+    router_tensors = router._tensors(padding)
     if ops.tracing(x) or any_requires_grad(x, out, *router_tensors):
         tensors = ops.detached(x, expert_map), ops.detached(*router_tensors)
         layers = (
@@ -145,7 +157,7 @@ def moe_block(
             precision=precisions[0],
             atomic=not deterministic,
             invariant=batch_invariant,
-            block=router._spec(shared, precisions[1]),
+            block=router._spec(router_tensors, shared, precisions[1]),
         )
         block = Block(experts._layer, router_tensors, shared._layer if shared else None)
         y, weights, ids = run_block(x, block, call, expert_map, out)

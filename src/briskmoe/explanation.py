@@ -55,7 +55,8 @@ def explain(
         _refuse("with a router", top_k=top_k, path=path, capacity=capacity)
         check_block(router, weights, shared, is_mapped=expert_map is not None)  # type: ignore[arg-type]
         assert router is not None
-        block = router._spec(shared, check_plan_options(precision, (shared or weights).precision, None))
+        lowest = check_plan_options(precision, (shared or weights).precision, None)
+        block = router._spec(router._tensors(), shared, lowest)
         top_k = block.rule.top_k + block.rule.shared_experts
     options = precision, path, deterministic, batch_invariant, expert_map
     call = described_call(weights, top_k, *options, capacity, check_integer("tokens", tokens, 1))._replace(

@@ -7,7 +7,7 @@ import torch
 
 from briskmoe.block import Router
 from briskmoe.calls import dispatch
-from briskmoe.calls.batch_checks import check_plan_options, with_fp8_input
+from briskmoe.calls.batch_checks import PADDINGS, check_plan_options, with_fp8_input
 from briskmoe.checks.arguments import HALVES, INDICES, check_choice, check_flag, check_integer
 from briskmoe.experts import Experts, check_experts
 from briskmoe.explanation import described_call
@@ -37,6 +37,7 @@ def warm_up(
     batch_invariant: bool = False,
     capacity: int | None = None,
     shared: Experts | None = None,
+    padding: torch.dtype | None = None,
 ) -> int:
     """Compile and load every kernel that calls with these options can need. Returns their number.
 
@@ -51,12 +52,14 @@ def warm_up(
         x_scale_groups: calls pass FP8 x, with this many scales in each row.
         capacity: the calls are `batched_moe`'s, and `max_tokens` is their largest `expected_rows`.
         shared: the calls are `moe_block`'s, with this shared expert. Its router needs a call of its own.
+        padding: for a `Router`, the dtype of the `padding` that calls will pass.
     """
     largest = BUCKETS[-1] if max_tokens is None else check_integer("max_tokens", max_tokens, 1)
     check_flag("row_count", row_count)
     check_choice("dtype", dtype, HALVES)
     check_choice("ids_dtype", ids_dtype, (*INDICES, None))
     check_integer("x_scale_groups", x_scale_groups, 0)
+    check_choice("padding", padding, (None, *PADDINGS) if isinstance(weights, Router) else [None])
     if shared is not None:
         check_experts("shared", shared)
         if not isinstance(weights, Experts) or capacity or row_count or x_scale_groups:
@@ -64,7 +67,7 @@ def warm_up(
         ids_dtype = torch.int32  # as its router gives them
     if isinstance(weights, Router):
         check_choice("top_k", top_k, [None])
-        return _load_router(weights, largest, dtype, batch_invariant)
+        return _load_router(weights, largest, dtype, batch_invariant, padding)
     options = top_k, precision, None, deterministic, batch_invariant, expert_map, capacity
     described = [described_call(weights, *options, tokens) for tokens in BUCKETS if tokens < 2 * largest]
     layer, id_types = weights._layer, [torch.int32] if capacity else [ids_dtype] if ids_dtype else INDICES
@@ -103,13 +106,16 @@ def _load(layer: Layer, shared: Layer | None, calls: Sequence[CallSpec], device:
         return load_together(launches)
 
 
-def _load_router(router: Router, most_tokens: int, dtype: torch.dtype, invariant: bool) -> int:
+def _load_router(
+    router: Router, most_tokens: int, dtype: torch.dtype, invariant: bool, padding: torch.dtype | None
+) -> int:
     if (target := dispatch.target_for(router.weight.device)) is None:
         return 0
     from briskmoe.kernels.runtime.launch import recording
     from briskmoe.kernels.runtime.parallel import load_together
 
-    spec, tensors = router._spec(), on_meta(router._tensors())
+    tensors = on_meta(router._tensors(None if padding is None else torch.empty(1, dtype=padding)))
+    spec = router._spec(tensors)
     with recording() as launches:
         for tokens in (each for each in BUCKETS if each < 2 * most_tokens):
             call = CallSpec(tokens, x_dtype=dtype, invariant=invariant)

@@ -95,6 +95,47 @@ def test_a_rank_that_gets_every_slot_beside_a_shared_expert():
     Block("qwen", "cuda", inter=640, shared_inter=608, ranks=4).check(15, torch.arange(EXPERTS) % 3)
 
 
+def check_padding(block):
+    device, is_padding = block.device, torch.arange(4) >= 2
+    x = random_activations(4, HIDDEN)
+    whole = block(x, return_routing=True)
+    x[is_padding] = torch.nan
+    for padding in (is_padding, torch.tensor(2, dtype=torch.int32)) * 2:  # the second call is a replay
+        y, weights, ids = padded = block(x, padding=padding.to(device), return_routing=True)
+        assert (ids[2:] == -1).all() and not weights[2:].any() and (block.shared_model or not y[2:].any())
+        torch.testing.assert_close([each[:2] for each in padded], [each[:2] for each in whole])
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_padding_on_the_cpu(name):
+    check_padding(Block(name, "cpu"))
+
+
+@pytest.mark.parametrize("name", ["qwen", "gpt-oss"])
+def test_padding_in_kernels(kernel_device, name):
+    check_padding(Block(name, kernel_device))
+
+
+def test_padding_under_a_compiler():
+    block, x, padding = Block("gpt-oss", "cpu"), random_activations(3, HIDDEN), torch.arange(3) == 1
+
+    def both(x, padding):
+        return briskmoe.moe_block(x, *block.modules, padding=padding), briskmoe.route(x, 2, padding=padding)[
+            1
+        ]
+
+    y, ids = torch.compile(both, fullgraph=True, backend="aot_eager")(x, padding)
+    assert torch.equal(~y.any(1), padding) and torch.equal((ids == -1).all(1), padding)
+
+
+@pytest.mark.parametrize("padding", [torch.zeros(4).bool(), torch.zeros(3).int(), torch.tensor(1), 2])
+def test_bad_padding(padding):
+    x = random_activations(3, HIDDEN)
+    for call in (Block("gpt-oss", "cpu"), lambda x, padding: briskmoe.route(x, 2, padding=padding)):
+        with pytest.raises((TypeError, ValueError), match=r"^padding: got"):
+            call(x, padding=padding)
+
+
 def test_an_expert_map_leaves_the_returned_ids_global():
     Block("qwen", "cpu").check(9, torch.arange(EXPERTS).flip(0) - 4)
 

@@ -77,8 +77,10 @@ def test_a_thread_for_each_expert_chooses_as_one_warp_does(experts, biased, rule
     logits[0], logits[1], logits[2], logits[3] = 0, torch.nan, -torch.inf, torch.inf
     logits[4, ::2], logits[40, -20:] = torch.nan, logits[40, -20:] + 9  # the best are in the last warp
     bias = torch.randint(3, (experts,), **seeded(1)) / 4 - 1 if biased else None
-    got, want = route_with_kernel(logits, bias, rule, faster), route_with_kernel(logits, bias, rule)
-    torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
+    for padding in (None, torch.arange(64) % 3 == 1, torch.tensor(50, dtype=torch.int32)):
+        got = route_with_kernel(logits, bias, rule, faster, padding)
+        want = route_with_kernel(logits, bias, rule, padding=padding)
+        torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def test_sqrtsoftplus_is_accurate_far_from_zero():

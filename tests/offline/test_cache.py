@@ -15,11 +15,13 @@ def test_processes_share_compiled_kernels_whatever_they_compiled_before(child_en
 @pytest.mark.skipif(torch.cuda.is_available(), reason="takes the place of the driver")
 def test_warm_up_compiles_once_mends_the_cache_and_follows_tritons_settings(child_env, tmp_path):
     report = run_helper("warm_ups", tmp_path, env=child_env, silent=True)
-    cold, again, audited, cached, *damaged = report.values()
+    cold, again, audited, cached, *damaged, warming_ranks, calling_ranks = report.values()
     assert cold["kernels"] == again["kernels"] == 2
     assert len(cold["logged"]) == 1 and "compiling 2 kernels" in cold["logged"][0]
     assert not cold["compiled"] or usable_cores() == 1, "the compilers' processes left the work undone"
     assert not again["compiled"] and not again["logged"] and again["seconds"] < 0.01
     assert audited["compiled"] == ["_pipelined"] and not cached["compiled"] and not cached["logged"]
     assert [each["compiled"] for each in damaged] == [["_combine"]] * 3
+    assert len(warming_ranks["logged"]) == 1 or usable_cores() == 1, "more than one rank started compilers"
+    assert calling_ranks["compiled"] == ["_combine"]
     assert any(tmp_path.glob("dump/*/*.ptx")) and not any(tmp_path.glob("cache/*/*.ptx"))

@@ -138,12 +138,13 @@ def narrowest(plans):
     return min(plans, key=lambda plan: sum(_BITS[precision] for precision in precisions_of(plan)))
 
 
-def route_with_kernel(logits, bias, rule, run_route=run_route):
+def route_with_kernel(logits, bias, rule, run_route=run_route, padding=None):
     """Weights and ids, on the CPU."""
     shape = (len(logits), rule.top_k + rule.shared_experts)
     weights = torch.full(shape, float("nan"), device=DEVICE)
     ids = torch.full(shape, -1, dtype=torch.int32, device=DEVICE)
-    run_route(logits.to(DEVICE), bias if bias is None else bias.to(DEVICE), weights, ids, rule, MAIN.target)
+    bias, padding = (each if each is None else each.to(DEVICE) for each in (bias, padding))
+    run_route(logits.to(DEVICE), bias, weights, ids, rule, MAIN.target, padding=padding)
     return weights.cpu(), ids.cpu()
 
 

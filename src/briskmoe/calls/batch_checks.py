@@ -12,6 +12,7 @@ from briskmoe.checks.arguments import (
     check_choice,
     check_flag,
     check_integer,
+    check_shape,
     check_tensor,
     shape_error,
 )
@@ -20,6 +21,7 @@ from briskmoe.formats.format import PRECISIONS
 from briskmoe.kernels.operands import Batch
 from briskmoe.specs import GROUPED, PATHS, CallSpec, LayerSpec, bucket_of
 
+PADDINGS = (torch.bool, torch.int32)
 _USUAL_ROWS = 32  # of one expert, in a decode step
 _GPU_INPUTS = (*HALVES, *FP8)
 _CPU_INPUTS = (*FLOATS, *FP8)
@@ -107,6 +109,12 @@ def check_routing(batch: Batch, device: torch.device) -> None:
     check_expert_map(expert_map, device)
     if row_count is not None and check_tensor("row_count", row_count, INDICES, device).numel() != 1:
         raise shape_error("row_count", row_count, "one value")
+
+
+def check_padding(padding: torch.Tensor | None, rows: torch.Tensor) -> None:
+    if padding is not None:
+        is_marks = check_tensor("padding", padding, PADDINGS, rows.device).dtype is torch.bool
+        check_shape("padding", padding, *([rows.shape[:1]] if is_marks else [(), (1,)]))
 
 
 def check_expert_map(expert_map: torch.Tensor | None, device: torch.device) -> None:

@@ -38,6 +38,7 @@ def run_block(
         return dispatch.moe(block, Batch(x, weights, ids, out, None, expert_map), options), weights, ids
     parts = x.split(1) if options.invariant else [x]  # a product's bits can depend on its number of rows
     weights, ids, gate = map(torch.cat, zip(*(_route_in_torch(part, block.router, rule) for part in parts)))
+    weights, ids = dispatch.without_padding(weights, ids, block.router.padding)
     y = dispatch.moe(block.experts, Batch(x, weights, ids, None, None, expert_map), options)
     if block.shared:
         from_shared = dispatch.moe(block.shared, of_one_expert(x), options.of_shared_expert())

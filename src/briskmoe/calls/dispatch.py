@@ -177,19 +177,28 @@ def launches_of(layer: Layer | Block, call: CallSpec, plan: Plan, target: Target
 
 
 def route(
-    logits: torch.Tensor, bias: torch.Tensor | None, rule: RoutingRule
+    logits: torch.Tensor, bias: torch.Tensor | None, rule: RoutingRule, padding: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if (target := target_for(logits.device)) is None:
         with float32_inference():
-            return reference.route(logits, bias, **asdict(rule))
+            return without_padding(*reference.route(logits, bias, **asdict(rule)), padding)
     from briskmoe.kernels.ops.top_k import run_route
 
     weights, ids = empty_routing(logits, rule.top_k + rule.shared_experts)
     if len(logits):
-        bias = None if bias is None else bias.contiguous()
+        bias, padding = (each if each is None else each.contiguous() for each in (bias, padding))
         with current(logits.device):
-            run_route(logits.contiguous(), bias, weights, ids, rule, target)
+            run_route(logits.contiguous(), bias, weights, ids, rule, target, padding=padding)
     return weights, ids
+
+
+def without_padding(
+    weights: torch.Tensor, ids: torch.Tensor, padding: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if padding is None:
+        return weights, ids
+    pads = padding if padding.dtype is torch.bool else torch.arange(len(ids), device=ids.device) >= padding
+    return weights.masked_fill(pads[:, None], 0), ids.masked_fill(pads[:, None], -1)
 
 
 def empty_routing(logits: torch.Tensor, slots: int) -> tuple[torch.Tensor, torch.Tensor]:

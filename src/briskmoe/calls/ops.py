@@ -124,7 +124,7 @@ def moe_block(
     rule: str,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     shared = layer_from(shared_description, shared_operands) if shared_description else None
-    block = Block(layer_from(description, operands), RouterTensors._make(router), shared)
+    block = Block(layer_from(description, operands), RouterTensors(*router), shared)  # type: ignore[arg-type]
     spec = block_spec(block.router, rule_from(rule), shared.spec if shared else None, shared_precision)
     options = CallSpec(out_dtype=x.dtype, precision=precision, atomic=atomic, invariant=invariant, block=spec)
     return run_block(x, block, options, expert_map, None)
@@ -168,12 +168,13 @@ def route(
     scale: float,
     shared_experts: int,
     shared_weight: float,
+    padding: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     rule = RoutingRule(top_k, scoring, groups, top_groups, renormalize, scale, shared_experts, shared_weight)
-    return dispatch.route(logits, bias, rule)
+    return dispatch.route(logits, bias, rule, padding)
 
 
 @route.register_fake
 def _route_shapes(logits: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    _bias, top_k, *_, shared_experts, _shared_weight = arguments
+    _bias, top_k, *_, shared_experts, _shared_weight = arguments[:9]
     return dispatch.empty_routing(logits, top_k + shared_experts)

@@ -34,6 +34,7 @@ def build_router(block: BlockSpec, call: CallSpec, plan: BlockPlan, target: Targ
             router.logit_bias,
             gate,
             counters,
+            router.padding,
         )
         return gate, counters
 

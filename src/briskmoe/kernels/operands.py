@@ -46,15 +46,14 @@ class RouterTensors(NamedTuple):
     bias: torch.Tensor | None  # [E], added to the scores for the choice
     logit_bias: torch.Tensor | None  # [E]
     shared_gate: torch.Tensor | None  # [H]
+    padding: torch.Tensor | None = None  # of the call: bool [T], or the first row that pads as int32 [1]
 
     @classmethod
     def of_spec(cls, block: BlockSpec, hidden: int) -> "RouterTensors":
         """On the meta device."""
-        sizes = [block.experts, hidden], [block.experts], [block.experts], [hidden]
-        return cls._make(
-            dtype and torch.empty(size, dtype=dtype, device="meta")
-            for dtype, size in zip(block.dtypes, sizes)
-        )
+        sizes = [block.experts, hidden], [block.experts], [block.experts], [hidden], [1]
+        pairs = zip(block.dtypes, sizes)
+        return cls(*(dtype and torch.empty(size, dtype=dtype, device="meta") for dtype, size in pairs))  # type: ignore[arg-type]
 
 
 class Block(NamedTuple):

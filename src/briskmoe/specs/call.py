@@ -45,7 +45,7 @@ class BlockSpec(NamedTuple):
 
     rule: RoutingRule
     experts: int  # that the router scores
-    dtypes: tuple[torch.dtype | None, ...]  # of the router's weight, bias, logit bias and shared gate
+    dtypes: tuple[torch.dtype | None, ...]  # of the `RouterTensors`
     shared: LayerSpec | None = None
     shared_precision: str = "a16"
 

@@ -88,6 +88,16 @@ ARCHITECTURES = {
 }
 
 
+_reserved_sms = 0
+
+
+def reserve_sms(count: int) -> None:
+    """Makes persistent kernels leave SMs to others. Call it before this process first runs a layer."""
+    global _reserved_sms
+    _reserved_sms = count
+    target_of.cache_clear()
+
+
 def interpreting() -> bool:
     """Whether Triton runs kernels on the CPU, in its interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1"
@@ -102,4 +112,4 @@ def target_of(device: torch.device) -> Target:
         raise ValueError(
             f"device: {device} is a {card.name} ({arch}); expected one of {', '.join(ARCHITECTURES)}"
         )
-    return replace(ARCHITECTURES[arch], card=card.name, sm_count=card.multi_processor_count)
+    return replace(ARCHITECTURES[arch], card=card.name, sm_count=card.multi_processor_count - _reserved_sms)

@@ -17,7 +17,6 @@ from briskmoe.integrations.vllm import _routing
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
-from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance, tiny_model
 
 EXPERTS, HIDDEN = 16, 64
@@ -185,23 +184,14 @@ def test_vllm_records_the_experts_that_it_chose(build, called):
     assert [ids.shape for ids in captured] == [(12, 3)] and not called()
 
 
-def test_padding_reads_no_expert_where_vllm_skips_it(build, called):
-    layer, is_padding = build(gate=linear()), torch.arange(4) == 3
-    output = run(layer, 4, is_padding=is_padding)
-    assert (called(), bool(output[3].any())) == ((["moe_block"], True) if OLD else ([], False))
-    run(layer, 2, is_padding=is_padding)
-    assert called() == ["moe_block"]
-
-
-def test_the_router_warms_up_as_the_layer_loads(build, monkeypatch):
-    for name in ("warm_up", "route"):
-        monkeypatch.setattr(_routing, name, Mock(wraps=getattr(_routing, name)))
-    layer = build(gate=linear())
-    (router,), options = _routing.warm_up.call_args
-    assert router.weight.data_ptr() == layer.gate.weight.data_ptr()
-    assert options == {"max_tokens": 128, "dtype": torch.bfloat16}
-    build(prefix="without.gate")
-    assert {call.args[0].dtype for call in _routing.route.call_args_list} == {torch.bfloat16, torch.float32}
+@pytest.mark.parametrize("ours", ["moe_block", "fused_moe"])
+@pytest.mark.parametrize("skips", [True, False])
+def test_padding_reads_no_expert_where_vllm_skips_it(build, called, ours, skips, monkeypatch):
+    monkeypatch.setitem(vars(envs), "VLLM_MOE_SKIP_PADDING", skips)
+    layer, is_padding = build(gate=linear() if ours == "moe_block" else None), torch.arange(130) % 5 == 3
+    output, whole = run(layer, 128, is_padding=is_padding), run(layer, 128)
+    assert called() == [ours]
+    assert torch.equal(output, whole.masked_fill(is_padding[:128, None] & skips, 0))
 
 
 def save(family, folder, seed=0):

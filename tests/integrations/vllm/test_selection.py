@@ -1,5 +1,6 @@
 """What turns the plug-in on, what stays with vLLM, and what the log says."""
 
+import importlib
 import logging
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from briskmoe.specs.target import target_of
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import tiny_model
 
 
@@ -131,23 +133,28 @@ def test_the_portable_kernels_replace_none(logged, unforced_on, tmp_path):
     assert_left_to_vllm(logged, "need its portable kernels", folder, {})
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"enable_dbo": True}, "dual-batch overlap"),
-        ({"all2all_backend": "flashinfer_nvlink_two_sided"}, "not been tested with the all-to-all backend"),
-    ],
-)
-def test_setups_that_were_not_tried_stay_unless_forced(settings, reason, logged, unforced_on, tmp_path):
+def test_a_backend_that_was_not_tried_stays_unless_forced(logged, unforced_on, tmp_path):
     checkpoints.save("bf16", tmp_path)
     unforced_on("sm_90")
     with vllm.configured() as config:
-        vars(config.parallel_config).update(settings, enable_expert_parallel=True)
-        assert not isinstance(
-            vllm.build_layer(tmp_path, dp_size=2).routed_experts.quant_method, BriskMoEMethod
+        vars(config.parallel_config).update(
+            all2all_backend="flashinfer_nvlink_two_sided", enable_expert_parallel=True
         )
+        method = vllm.build_layer(tmp_path, dp_size=2).routed_experts.quant_method
     (message,) = logged()
-    assert reason in message and "BRISKMOE_FORCE=1" in message
+    assert not isinstance(method, BriskMoEMethod)
+    assert "not been tested with the all-to-all backend" in message and "BRISKMOE_FORCE=1" in message
+
+
+def test_dual_batch_overlap_keeps_its_sms(mxfp4, gpu, monkeypatch):
+    module = importlib.import_module(f"vllm.v1.worker.{'gpu_ubatch_wrapper' if OLD else 'ubatch_utils'}")
+    monkeypatch.setattr(module, "SMControlContextManager", SimpleNamespace)  # it asks the driver
+    monkeypatch.setitem(vars(envs), "VLLM_DBO_COMM_SMS", 3)
+    monkeypatch.setattr("briskmoe.specs.target._reserved_sms", 0)
+    with vllm.configured(**gpu(9, 0)) as config:
+        config.parallel_config.enable_dbo = True
+        assert isinstance(vllm.build_layer(mxfp4).routed_experts.quant_method, BriskMoEMethod)
+    assert target_of(torch.device("cuda", 0)).sm_count == 8 - 3
 
 
 @pytest.mark.skipif(not hasattr(FusedMoEConfig, "use_mori_epv2_kernels"), reason="this release lacks it")

@@ -5,6 +5,7 @@ Run as `python -m support.scripts.warm_ups FOLDER`, in a process that has no GPU
 
 import json
 import logging
+import multiprocessing
 import os
 import sys
 import time
@@ -42,6 +43,18 @@ def load_again(launches):
     return observed(lambda: load_together(launches))
 
 
+def on_eight_ranks(job, cache):
+    """All that they compiled and logged, starting together from an empty cache."""
+    os.environ["TRITON_CACHE_DIR"] = str(cache)
+    _resident.clear()
+    context = multiprocessing.get_context("fork")
+    reports, barrier = context.Queue(), context.Barrier(8)
+    for _ in range(8):
+        context.Process(target=lambda: (barrier.wait(), reports.put(observed(job)))).start()
+    ranks = [reports.get(timeout=300) for _ in range(8)]
+    return {name: [each for rank in ranks for each in rank[name]] for name in ("compiled", "logged")}
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     os.environ |= {"TRITON_STORE_BINARY_ONLY": "1", "TRITON_KERNEL_DUMP": "1"}
@@ -62,4 +75,7 @@ if __name__ == "__main__":
         (path,) = folder.glob(f"cache/*/{pattern}")
         path.write_bytes(path.read_bytes()[:40])
         report[f"damaged {pattern}"] = load_again(launches[-1:])
+    small = [launch for launch in launches if not launch.kernel.audit][-2:]
+    report["ranks that warm up"] = on_eight_ranks(lambda: load_together(small), folder / "together")
+    report["ranks that call"] = on_eight_ranks(lambda: bool(launches[-1].load()), folder / "lazy")
     print(json.dumps(report))

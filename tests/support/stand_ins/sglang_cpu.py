@@ -36,6 +36,9 @@ def start(folder):
     awq.verify_marlin_supported = mock.Mock()  # its table of types comes with the kernels
     standard.get_device = lambda: "cpu"
     load_plugins()
+    from briskmoe.integrations.sglang import _routing
+
+    _routing.TESTED_RELEASES.append(_routing.RELEASE)  # these are its tests
     publish(ServerArgs(model_path="dummy", device="cpu"), role="test", ranks=SpawnRanks(world_rank=0))
     init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
     initialize_model_parallel(backend="gloo")

@@ -36,9 +36,14 @@ def install(precision: str | None) -> None:
 def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: Any, **options: Any) -> Any:
     token = _model_type.set(model_config.hf_text_config.model_type)
     try:
-        return build(model_config, *arguments, **options)
+        model = build(model_config, *arguments, **options)
     finally:
         _model_type.reset(token)
+    for block in model.modules():  # nothing leads from a layer back to its block
+        method = getattr(getattr(block, "experts", None), "quant_method", None)
+        if isinstance(method, BriskMoEMethod):
+            method.block = block
+    return model
 
 
 def _choose(precision: str | None, assign: Callable[..., None], layer: Any, name: str, value: Any) -> None:

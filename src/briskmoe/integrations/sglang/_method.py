@@ -11,10 +11,12 @@ from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from briskmoe import Experts
 from briskmoe.integrations.engines import checkpoint, fp8_range, self_check
+from briskmoe.integrations.engines.declining import reason_of
 from briskmoe.integrations.engines.parameters import PackedParameters
 from briskmoe.integrations.engines.scheme import Scheme
 from briskmoe.integrations.sglang import SWITCH, _native
 from briskmoe.integrations.sglang._activation import activation_of, is_interleaved
+from briskmoe.integrations.sglang._logging import log_once
 from briskmoe.integrations.sglang._runner import Runner
 
 
@@ -27,6 +29,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
         if get_exec().moe.enable_eplb:  # an expert can arrive that needs larger scales than this rank's
             self.scheme = dataclasses.replace(scheme, static_scales=False)
         self.built_with: frozenset[tuple[str, object]]  # the layer's flags as its constructor left them
+        self.block: Any = None  # of the model, around the layer
         self._packed: PackedParameters | None = None
         self._runner: Runner | None = None  # None while the parameters hold a checkpoint's layout
 
@@ -42,6 +45,8 @@ class BriskMoEMethod(FusedMoEMethodBase):
         ids = torch.arange(layer.num_local_experts * layer.moe_ep_size, dtype=torch.int32)
         expert_map = torch.where(ids < layer.num_local_experts, ids, -1) if layer.moe_ep_size > 1 else None
         layer.register_buffer("briskmoe_expert_map", expert_map, persistent=False)  # buffers survive a sleep
+        of_rank = None if expert_map is None else expert_map.roll(layer.moe_ep_rank * layer.num_local_experts)
+        layer.register_buffer("briskmoe_global_map", of_rank, persistent=False)  # for our own router's ids
 
     @property
     def _starts_with_dummy_weights(self) -> bool:
@@ -86,8 +91,21 @@ class BriskMoEMethod(FusedMoEMethodBase):
         if get_moe_a2a_backend().is_deepep():
             layer.dispatcher.set_quant_config({"dispatcher_output_dtype": self._runner.dispatch_dtype})
         self._runner.warm_up()
+        if self.block is not None:
+            self._take_routing()
+
+    def _take_routing(self) -> None:
+        try:
+            from briskmoe.integrations.sglang._routing import take_routing
+        except ImportError as error:  # it needs more of SGLang's internals than the experts do
+            log_once(f"briskmoe leaves routing to SGLang: {reason_of(error)}")
+        else:
+            take_routing(self.block)
+
+    def current_runner(self) -> Runner:
+        if self._runner is None:
+            raise RuntimeError("the experts' weights are being loaded; end the update first")
+        return self._runner
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
-        if self._runner is None:
-            raise RuntimeError(f"the weights of {layer.layer_name} are being loaded; end the update first")
-        return self._runner.run(dispatch_output)
+        return self.current_runner().run(dispatch_output)

@@ -22,11 +22,8 @@ _DISPATCH_GROUP = 128  # columns that share a scale in DeepEP's FP8
 
 class Runner:
     def __init__(self, experts: briskmoe.Experts, layer: Any) -> None:
-        self._experts, self._config, self._expert_map = (
-            experts,
-            layer.moe_runner_config,
-            layer.briskmoe_expert_map,
-        )
+        self._experts, self._config = experts, layer.moe_runner_config
+        self._expert_map, self._global_map = layer.briskmoe_expert_map, layer.briskmoe_global_map
         self._invariant = get_exec().deterministic.enable_deterministic_inference
 
     @property
@@ -69,6 +66,15 @@ class Runner:
         )
         return DeepEPLLCombineInput(out, ids, weights)
 
+    def run_block(self, x: torch.Tensor, router: briskmoe.Router, padding: torch.Tensor | None) -> Any:
+        return briskmoe.moe_block(
+            x, router, self._experts, expert_map=self._global_map, padding=padding, out=self._output_for(x)
+        )
+
+    def _output_for(self, x: torch.Tensor) -> torch.Tensor:
+        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+            return torch.empty(x.shape, dtype=self._config.params_dtype, device=x.device)  # it is all-reduced
+
     def _standard(
         self, x: torch.Tensor, scale: torch.Tensor | None, weights: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
@@ -91,15 +97,13 @@ class Runner:
         self, x: torch.Tensor, scale: torch.Tensor | None, weights: torch.Tensor, ids: torch.Tensor
     ) -> torch.Tensor:
         """Remote slots and padding rows have id -1, which names no expert."""
-        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-            out = torch.empty(x.shape, dtype=self._config.params_dtype, device=x.device)  # it is all-reduced
         return briskmoe.fused_moe(
             x,
             self._experts,
             weights,
             ids,
             expert_map=self._expert_map,
-            out=out,
+            out=self._output_for(x),
             x_scale=scale,
             batch_invariant=self._invariant,
         )

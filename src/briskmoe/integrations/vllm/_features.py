@@ -59,10 +59,17 @@ def routes_by_hash(moe: Any, config: Any) -> bool:
     return moe.has_hash_routing
 
 
-def router_skips_padding(router: Any) -> bool:
-    """Whether vLLM's router would give the rows that pad this batch the id -1."""
-    is_marked = envs.VLLM_MOE_SKIP_PADDING and get_forward_context().is_padding is not None
-    return is_marked and getattr(router, "masks_padding", True)
+def communication_sms(config: Any) -> int:
+    """Those that dual-batch overlap keeps from the GEMMs."""
+    from vllm.v1.worker.ubatch_utils import create_sm_control_context
+
+    return create_sm_control_context(config.parallel_config).comm_sms
+
+
+def padding_of(tokens: int) -> Any:
+    """The marks of the rows that pad this batch, if vLLM has made any and wants those rows skipped."""
+    marks = get_forward_context().is_padding if envs.VLLM_MOE_SKIP_PADDING else None
+    return marks[:tokens] if marks is not None and len(marks) >= tokens else None
 
 
 @contextlib.contextmanager

@@ -10,8 +10,14 @@ from briskmoe.integrations.vllm import _features
 
 
 def install() -> None:
-    for function in (is_gpt_oss, routes_by_hash, running_beside):
+    for function in (communication_sms, is_gpt_oss, routes_by_hash, running_beside):
         setattr(_features, function.__name__, function)
+
+
+def communication_sms(config: Any) -> int:
+    from vllm.v1.worker.gpu_ubatch_wrapper import UBatchWrapper
+
+    return UBatchWrapper._create_sm_control_context(config).comm_sms
 
 
 def is_gpt_oss(layer: Any) -> bool:

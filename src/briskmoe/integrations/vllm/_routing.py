@@ -18,14 +18,12 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
 from vllm.platforms import current_platform
 
-from briskmoe import Experts, Router, fused_moe, moe_block, route, warm_up
+from briskmoe import Experts, Router, fused_moe, moe_block, route
 from briskmoe.checks.arguments import WIDTH_STEP
 from briskmoe.integrations.engines.declining import NotServed, check_obstacles
+from briskmoe.integrations.engines.routing import MOST_TOKENS, Gate
 from briskmoe.integrations.vllm import _features, _kernel
 from briskmoe.integrations.vllm._logging import logger
-
-_MOST_TOKENS = 128  # beyond this, launches no longer count, and cuBLAS is hard to beat at the gate
-_NEVER_PADDED = 2  # by default, vLLM captures graphs for one token and for two
 
 _gpt_oss_gates: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
@@ -51,7 +49,7 @@ def take_routing(runner: Any, experts: Experts) -> None:
         logger.info_once("briskmoe leaves routing to vLLM: %s", str(reason))
         return
     if forward.gate is not None and runner.gate is None:
-        _move_into_runner(forward.gate, runner)
+        _move_into_runner(forward.gate.linear, runner)
     if runner.gate is not None:
         runner._forward_entry = functools.partial(_without_logits, runner._forward_entry)
     runner._forward_impl = forward
@@ -105,15 +103,8 @@ def _bias_of(router: Any) -> torch.Tensor | None:
     return None if bias is None else bias.data
 
 
-def _is_plain(gate: Any, shape: tuple[int, int]) -> bool:
-    """Whether it computes x·weightᵀ + bias, from a weight that our kernel can read in place."""
-    return (
-        type(gate) in (ReplicatedLinear, GateLinear)
-        and type(gate.quant_method) is UnquantizedLinearMethod
-        and not gate.skip_bias_add
-        and gate.weight.shape == shape
-        and gate.weight.is_contiguous()
-    )
+def _is_unquantized(gate: Any) -> bool:
+    return type(gate) in (ReplicatedLinear, GateLinear) and type(gate.quant_method) is UnquantizedLinearMethod
 
 
 def _move_into_runner(gate: Any, runner: Any) -> None:
@@ -137,17 +128,18 @@ class _Forward:
 
     def __init__(self, runner: Any, experts: Experts, options: dict[str, Any]) -> None:
         self._runner, self._experts, self._options = runner, experts, options
-        self._addresses: list[int] = []
-        self._router: Router
+        self._bias = functools.partial(_bias_of, runner.router)
         width, dtype = runner.router.global_num_experts, runner.moe_config.in_dtype
-        gate = _gpt_oss_gates.get(runner, runner.gate)
-        self.gate = gate if _is_plain(gate, (width, experts.hidden_size)) else None
+        linear = _gpt_oss_gates.get(runner, runner.gate)
+        is_plain = _is_unquantized(linear) and Gate.can_read(linear, (width, experts.hidden_size))
+        self.gate = Gate(linear, options, self._bias) if is_plain else None
         if self.gate is not None:
-            warm_up(self._current_router(), max_tokens=_MOST_TOKENS, dtype=dtype)
+            self.gate.warm_up(dtype, padding=torch.bool)
             return
         for each in (dtype, torch.float32):  # models differ in the dtype of their logits
-            for tokens in (1, _MOST_TOKENS):
-                self._top_k(torch.zeros(tokens, width, dtype=each, device=experts.device))
+            logits = torch.zeros(1, width, dtype=each, device=experts.device)
+            for padding in (None, logits[:, 0].bool()):
+                self._top_k(logits, padding)
 
     def __call__(
         self,
@@ -156,8 +148,9 @@ class _Forward:
         shared_experts_input: torch.Tensor | None,
         input_ids: torch.Tensor | None = None,
     ) -> Any:
-        runner = self._runner
-        if not self._takes(len(hidden_states)):
+        runner, router = self._runner, self._runner.router
+        is_recorded = router.capture_fn is not None or router._routing_replay_out is not None
+        if len(hidden_states) > MOST_TOKENS or is_recorded:
             return MoERunner._forward_impl(
                 runner, hidden_states, router_logits, shared_experts_input, input_ids
             )
@@ -167,32 +160,14 @@ class _Forward:
             routed = self._routed(hidden_states, router_logits)
         return runner.shared_experts.output, routed
 
-    def _takes(self, tokens: int) -> bool:
-        router = self._runner.router
-        if tokens > _MOST_TOKENS or router.capture_fn is not None or router._routing_replay_out is not None:
-            return False
-        # One row of padding that reads its experts costs more than our router saves.
-        return tokens <= _NEVER_PADDED or not _features.router_skips_padding(router)
-
     def _routed(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         runner = self._runner
-        expert_map = runner.routed_experts._expert_map
+        expert_map, padding = runner.routed_experts._expert_map, _features.padding_of(len(x))
         if self.gate is not None:
-            return moe_block(x, self._current_router(), self._experts, expert_map=expert_map)
+            return moe_block(x, self.gate.router, self._experts, expert_map=expert_map, padding=padding)
         if runner.gate is not None:
             logits, _ = runner.gate(x)
-        return fused_moe(x, self._experts, *self._top_k(logits), expert_map=expert_map)
+        return fused_moe(x, self._experts, *self._top_k(logits, padding), expert_map=expert_map)
 
-    def _top_k(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return route(logits, bias=_bias_of(self._runner.router), **self._options)
-
-    def _current_router(self) -> Router:
-        """It shares vLLM's parameters, which updates overwrite in place but a loader may still move."""
-        gate: Any = self.gate
-        weight, bias = gate.weight.data, _bias_of(self._runner.router)
-        logit_bias = None if gate.bias is None else gate.bias.data
-        addresses = [each.data_ptr() for each in (weight, bias, logit_bias) if each is not None]
-        if addresses != self._addresses:
-            self._router = Router(weight, bias=bias, logit_bias=logit_bias, **self._options)
-            self._addresses = addresses
-        return self._router
+    def _top_k(self, logits: torch.Tensor, padding: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        return route(logits, bias=self._bias(), padding=padding, **self._options)

@@ -20,6 +20,7 @@ from briskmoe.integrations.engines.scheme import Scheme, check_sizes
 from briskmoe.integrations.vllm import _features, _kernel, _rehearsal
 from briskmoe.integrations.vllm._logging import logger
 from briskmoe.integrations.vllm._method import Serving, method_for
+from briskmoe.specs.target import reserve_sms
 
 # Other subclasses change what the experts compute.
 _LAYER_CLASSES = ("RoutedExperts", "GptOssRoutedExperts")
@@ -60,9 +61,11 @@ def _serving_for(layer: RoutedExperts, native: Any, precision: str | None) -> Se
     rehearsed, scheme = _rehearsal.on_meta(layer, native)
     _check_layer(layer, native, scheme)
     stacks = rehearsal.stacks_of(rehearsed, scheme)
-    doubt = speed.why_not_faster(arch, stacks, _kernel_of(native)) or _doubt_about_setup(moe, config)
+    doubt = speed.why_not_faster(arch, stacks, _kernel_of(native)) or _doubt_about_setup(moe)
     declining.check_doubt(doubt, logger.warning_once)
 
+    if config.parallel_config.use_ubatching:
+        reserve_sms(_features.communication_sms(config))
     is_dummy = config.load_config.load_format == "dummy"
     if precision is None:
         # Whether MX weights suit the FP8 GEMMs depends on their values, and graphs outlive those.
@@ -136,7 +139,7 @@ def _check_setup(moe: Any, config: Any) -> None:
     )
 
 
-def _doubt_about_setup(moe: Any, config: Any) -> str | None:
+def _doubt_about_setup(moe: Any) -> str | None:
     parallel = moe.moe_parallel_config
     return declining.first_that_applies(
         {
@@ -147,7 +150,6 @@ def _doubt_about_setup(moe: Any, config: Any) -> str | None:
                 _kernel.is_dispatched(moe) and not _features.is_tested()
             ),
             "it has not been measured against vLLM's batch-invariant kernels": envs.VLLM_BATCH_INVARIANT,
-            "its kernels take the SMs that dual-batch overlap reserves": config.parallel_config.enable_dbo,
         }
     )
 

@@ -47,6 +47,7 @@ def run_route(
     logit_bias: torch.Tensor | None = None,
     gate: torch.Tensor | None = None,
     counters: torch.Tensor | None = None,
+    padding: torch.Tensor | None = None,
     kernel_of: Callable[[RoutingRule, int, int, Target], Kernel] = _kernel,
 ) -> None:
     """All tensors are contiguous, and there is at least one token.
@@ -56,7 +57,7 @@ def run_route(
     """
     parts, experts = logits.shape[1] if logits.dim() == 3 else 1, logits.shape[-1] - (gate is not None)
     kernel = kernel_of(rule, experts, parts, target)
-    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate, counters)
+    launch(kernel, (logits.shape[0], 1), logits, bias, logit_bias, weights, ids, gate, counters, padding)
 
 
 @triton.jit
@@ -164,6 +165,15 @@ def score_and_key(
 
 
 @triton.jit
+def is_padding(padding: tl.tensor) -> tl.tensor:
+    """Of the program's token, after the wait."""
+    if padding.dtype.element_ty == tl.int32:
+        return tl.program_id(0) >= tl.load(padding)
+    else:
+        return tl.load(padding + tl.program_id(0)) != 0
+
+
+@triton.jit
 def weights_of(scores: tl.tensor, R: tl.constexpr) -> tl.tensor:
     """`scores` is 0 but for the chosen experts."""
     if R.rule.renormalize:
@@ -181,6 +191,7 @@ def _route(
     ids: tl.tensor,
     gate: tl.tensor,
     counters: tl.tensor,
+    padding: tl.tensor,
     R: tl.constexpr,
 ) -> None:
     RULE: tl.constexpr = R.rule
@@ -190,6 +201,8 @@ def _route(
     exists = (group < RULE.groups) & (member < GROUP_SIZE)
     expert = tl.where(exists, group * GROUP_SIZE + member, R.experts)
     score, rank = score_and_key(logits, correction, logit_bias, gate, counters, expert, exists, R)
+    if padding is not None:
+        pads = is_padding(padding)
     if RULE.top_groups < RULE.groups:
         rank = _keep_best_groups(rank, correction is not None and GROUP_SIZE > 1, R)
 
@@ -204,5 +217,7 @@ def _route(
     weight = tl.where(is_routed, tl.gather(tl.reshape(score, [score.numel]), place, 0), 0.0)
     SLOTS: tl.constexpr = RULE.top_k + RULE.shared_experts
     weight = tl.where(is_routed, weights_of(weight, R), RULE.shared_weight)
+    if padding is not None:
+        weight, chosen = tl.where(pads, 0.0, weight), tl.where(pads, -1, chosen)
     tl.store(weights + token * SLOTS + slot, weight, slot < SLOTS)
     tl.store(ids + token * SLOTS + slot, chosen, slot < SLOTS)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import triton
+from filelock import FileLock
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
@@ -61,17 +62,25 @@ class Variant:
 
     def compile(self) -> CompiledKernel:
         if not self.is_cached():
-            self._cache_entry().put_group(f"{self.name}.json", {})  # Triton would trust a damaged entry
-        with honouring_marks():
-            compiled = triton.compile(self._source(), self._target(), self.options)
-        if not self.is_cached():
-            if self.audit and (faults := self.audit(dump_cubin(compiled, "-sass"))):
-                raise RuntimeError(
-                    f"ptxas compiled {compiled.name} wrongly: {faults[0]}. "
-                    "Set TRITON_PTXAS_PATH to the ptxas of CUDA 13.3 or later, and report the layer's shape"
-                )
-            self._cache_entry().put(_checksum(compiled.metadata_group), _CHECKSUM)
+            with cache_lock(self.key):
+                if not self.is_cached():
+                    return self._fill_cache()
+        return self._through_triton()
+
+    def _fill_cache(self) -> CompiledKernel:
+        self._cache_entry().put_group(f"{self.name}.json", {})  # Triton would trust a damaged entry
+        compiled = self._through_triton()
+        if self.audit and (faults := self.audit(dump_cubin(compiled, "-sass"))):
+            raise RuntimeError(
+                f"ptxas compiled {compiled.name} wrongly: {faults[0]}. "
+                "Set TRITON_PTXAS_PATH to the ptxas of CUDA 13.3 or later, and report the layer's shape"
+            )
+        self._cache_entry().put(_checksum(compiled.metadata_group), _CHECKSUM)
         return compiled
+
+    def _through_triton(self) -> CompiledKernel:
+        with honouring_marks():
+            return triton.compile(self._source(), self._target(), self.options)
 
     def from_files(self, files: dict[str, str]) -> CompiledKernel:
         """`files` are the paths of its binary and its metadata, by name."""
@@ -96,6 +105,11 @@ class Variant:
         options = backend.parse_options(dict(self.options))
         key = get_cache_key(self._source(), backend, options, get_cache_invalidating_env_vars())
         return get_cache_manager(_sha256(key))
+
+
+def cache_lock(name: str) -> FileLock:
+    """Processes that share a cache, as the ranks of a server do, wait for one of them to fill it."""
+    return FileLock(Path(triton.knobs.cache.dir, "briskmoe-locks", name))
 
 
 def _sha256(text: str) -> str:

@@ -15,7 +15,7 @@ from concurrent.futures import wait
 import triton
 
 from briskmoe.kernels.runtime import usable_cores
-from briskmoe.kernels.runtime.compiler import Variant, build_launcher
+from briskmoe.kernels.runtime.compiler import Variant, build_launcher, cache_lock
 from briskmoe.kernels.runtime.launch import Launch, find_prebuilt
 from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool
 
@@ -28,7 +28,9 @@ def load_together(launches: Iterable[Launch]) -> int:
     launches = list(launches)
     needed = {launch.variant.key: launch.variant for launch in launches if not launch.is_loaded}
     if missing := [each for each in needed.values() if not (find_prebuilt(each) or each.is_cached())]:
-        _compile(missing)
+        with cache_lock("pool"):  # or else each rank would start a pool of its own
+            if missing := [each for each in missing if not each.is_cached()]:
+                _compile(missing)
     for launch in launches:  # one that failed compiles again here, and raises its error
         launch.load()
     return len({launch.variant.key for launch in launches})

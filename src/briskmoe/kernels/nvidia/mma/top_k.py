@@ -73,6 +73,7 @@ def _top_k(
     ids: gl.tensor,
     gate: gl.tensor,
     counters: gl.tensor,
+    padding: gl.tensor,
     R: gl.constexpr,
 ) -> None:
     RULE: gl.constexpr = R.rule
@@ -87,6 +88,8 @@ def _top_k(
     score, key = top_k.score_and_key(
         logits, correction, logit_bias, gate, counters, expert, expert < R.experts, R
     )
+    if padding is not None:
+        pads = top_k.is_padding(padding)
     distinct, listed = _list_best(key, lane, R)
     if HAS_GROUPS:
         group_score = (
@@ -117,5 +120,6 @@ def _top_k(
         )
     is_chosen = is_open & (slot < TOP_K)
     slot += gl.program_id(0) * TOP_K
-    gl.store(ids + slot, expert, is_chosen)
-    gl.store(weights + slot, top_k.weights_of(gl.where(is_chosen, score, 0.0), R), is_chosen)
+    gl.store(ids + slot, expert if padding is None else gl.where(pads, -1, expert), is_chosen)
+    weight = top_k.weights_of(gl.where(is_chosen, score, 0.0), R)
+    gl.store(weights + slot, weight if padding is None else gl.where(pads, 0.0, weight), is_chosen)
