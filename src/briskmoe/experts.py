@@ -65,7 +65,7 @@ class Experts(PackedModule):
     ) -> Experts:
         """Quantizes and packs `w1` ([E, 2I, H], or [E, I, H] without a gate) and `w2` ([E, H, I]).
 
-        `group_size` (32) and `zero_points` are for int4_group, `block_size` (128) for fp8_block,
+        `group_size` (32) and `zero_points` are for the integer groups, `block_size` (128) for fp8_block,
         `scale_rounding` ("up" or "even") for the MX formats, `fp8_dtype` for the FP8 formats, and
         `truncate` (round toward zero, as AITER does) for int4_channel. `from_quantized` lists the rest.
         """
@@ -104,7 +104,7 @@ class Experts(PackedModule):
         """Packs a copy of weights that are already in `format`, without changing a value.
 
         Model options:
-            precision: the default for calls; a8 for 8-bit weights and a16 for the rest unless given.
+            precision: the default for calls; a8 for FP8 weights and a16 for the rest unless given.
             activation: a name or an `Activation`; silu unless given.
             interleaved: gate and up alternate row by row in w1, its scales and its bias.
             w1_bias, w2_bias: [E, rows of w1] and [E, H].
@@ -130,15 +130,21 @@ class Experts(PackedModule):
         ep_rank: int = 0,
         ep_size: int = 1,
         precision: str | None = None,
+        activation: str | Activation | None = None,
         device: DeviceLike | None = None,
     ) -> Experts:
-        """Reads one layer, or one rank's shard of it, from a folder, or from a Hub id at `revision`."""
+        """Reads one layer, or one rank's shard of it, from a folder, or from a Hub id at `revision`.
+
+        `precision` and `activation` replace the checkpoint's own.
+        """
         from briskmoe.checkpoints import read_layer
 
         check_precision(precision, FORMATS["unquantized"])
         device = check_device(device, torch.device("cpu"))
         shard = {"tp_rank": tp_rank, "tp_size": tp_size, "ep_rank": ep_rank, "ep_size": ep_size}
-        arguments = read_layer(source, layer, revision=revision, **shard)
+        if not isinstance(activation, Activation | None):
+            activation = Activation(activation)
+        arguments = read_layer(source, layer, revision=revision, activation=activation, **shard)
         arguments.update(device=device, precision=precision or arguments.get("precision"))
         return cls._build(arguments)
 

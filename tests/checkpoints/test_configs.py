@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from support import checkpoint_writers as writers
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 DEEPSEEK = {
+    "model_type": "deepseek_v3",
     "hidden_size": 7168,
     "intermediate_size": 18432,
     "moe_intermediate_size": 2048,
@@ -127,6 +127,10 @@ def compressed(*groups, ignore=()):
     return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": list(ignore)}
 
 
+def rotated_at(location):
+    return {"transform_config": {"config_groups": {"R1": {"apply": [{"location": location}]}}}}
+
+
 def mixed(**algorithms):
     layers = {
         f"model.layers.{name[1:]}.mlp.experts": {"quant_algo": each} for name, each in algorithms.items()
@@ -136,6 +140,10 @@ def mixed(**algorithms):
 
 _QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
 _QUARK_FP8 = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}
+_AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
+_INKLING_GROUP = {"compute_dtype": "nvfp4", "tensors": ["model.llm.layers.1.mlp.experts.w2_weight"]}
+_INKLING_GROUP["tensors"].append("model.llm.layers.1.mlp.experts.w13_weight")
+_INKLING = {"model": {"parameter_groups": [_INKLING_GROUP]}}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 
 
@@ -164,6 +172,21 @@ _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
         (_QUARK | {"exclude": ["*mlp.gate", "model.layers.2.*"]}, None, "mxfp4 unquantized"),
         (_GPTQ | {"dynamic": {r"-:.*layers\.1\..*": {}}}, None, "unquantized int4_group"),
         (_GPTQ | {"group_size": -1, "desc_act": True}, None, "int4_channel"),
+        (_AUTO_ROUND | {"extra_config": {r".*layers\.2\..*": {"bits": 8}}}, None, "int4_group int8_group"),
+        (
+            _AUTO_ROUND | {"extra_config": {"model.layers.1.mlp": {"bits": 16}}},
+            None,
+            "unquantized int4_group",
+        ),
+        (_AUTO_ROUND | {"block_name_to_quantize": "model.layers.1, visual"}, None, "int4_group unquantized"),
+        (
+            {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"},
+            mixed(_1="W8A16"),
+            "int8_channel unquantized",
+        ),
+        (None, {"quant_algo": "INT8_PB_WO", "group_size": 32}, "int8_group"),
+        (compressed(["Linear"]) | rotated_at("weight_input"), None, "int4_group"),
+        ({"quant_method": "inkling2"}, _INKLING, "nvfp4 unquantized"),
         ({"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["mlp.gate"]}, None, "int4_group"),
     ],
 )
@@ -197,6 +220,14 @@ def test_a_list_for_the_dense_mlp_beside_gemmas_experts_leaves_them_quantized(tm
             {},
             "one format in a layer",
         ),
+        ({"model_type": "unheard_of"}, {}, "no key names its activation"),
+        ({"model_type": "moondream3"}, {}, "add 1 to the up projection"),
+        ({"quantization_config": compressed(["Linear"]) | rotated_at("input")}, {}, "rotations"),
+        *(
+            ({"quantization_config": compressed(["Linear"], ignore=[pattern])}, {}, "quick to match")
+            for pattern in ("re:(.*)*(.*)*(.*)*x$", "re:((a{999}){999}){999}", r"re:(.|\w|[^!])*(.)\2{9}")
+        ),
+        ({"quantization_config": compressed(["Linear"], ignore=["re:(gate"])}, {}, "a regular expression"),
         ({"n_shared_experts": None}, {"fuse_shared": True}, "has no shared expert"),
         ({"shared_expert_intermediate_size": 1024}, {"fuse_shared": True}, "1024 wide"),
         ({"moe_latent_size": 1024}, {"fuse_shared": True}, "7168 inputs"),
@@ -207,6 +238,23 @@ def test_a_list_for_the_dense_mlp_beside_gemmas_experts_leaves_them_quantized(tm
 def test_a_config_that_cannot_be_served_says_why(settings, options, message, tmp_path):
     with pytest.raises(ValueError, match=rf"config\.json: .*{message}"):
         configured(tmp_path, DEEPSEEK | settings, **options)
+
+
+def test_the_caller_names_an_unknown_familys_activation(tmp_path, capsys):
+    written = writers.unquantized(experts=2)
+    written.config |= {"model_type": "unheard_of", "hidden_act": None}
+    with pytest.raises(ValueError, match=r"'unheard_of', which is not known.*activation="):
+        Experts.from_checkpoint(written.save(tmp_path), 0)
+    assert Experts.from_checkpoint(tmp_path, 0, activation="gelu").activation == Activation("gelu")
+    assert read_shapes(tmp_path, activation=Activation("relu2"))[0].activation.name == "relu2"
+    info = ["info", "--config", str(tmp_path), "--arch", "sm_90", "--tokens", "1"]
+    assert (main(info), main([*info, "--activation", "gelu"])) == (2, 0)
+
+
+def test_zayas_first_configs_count_gate_and_up_in_one_width(tmp_path):
+    config = {"model_type": "zaya", "hidden_size": 2048, "ffn_hidden_size": 4096, "num_hidden_layers": 4}
+    shapes = configured(tmp_path, config | {"num_experts": 16, "moe_router_topk": 1})
+    assert shapes == [Shape("unquantized", 2048, 2048, 16, 1)]
 
 
 def test_info_explains_each_layer_and_shard(tmp_path, capsys):
@@ -230,10 +278,14 @@ def assert_names_what_loads(folder, tmp_path, tp=1):
         assert {(meta_layer(shape, "sm_89").spec, shape.precision) for shape in shapes} == loaded, folder
 
 
-def test_the_makers_configs_name_the_layers_that_load(test_data, tmp_path):
-    for root in (test_data / "checkpoints", Path(__file__).parent):
-        for config in root.rglob("config.json"):
-            assert_names_what_loads(config.parent, tmp_path)
+def test_other_makers_configs_name_the_layers_that_load(test_data, tmp_path):
+    for config in (test_data / "checkpoints").rglob("config.json"):
+        assert_names_what_loads(config.parent, tmp_path)
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in writers.MAKERS.glob("*/config.json")))
+def test_the_makers_configs_name_the_layers_that_load(name, tmp_path):
+    assert_names_what_loads(writers.MAKERS / name, tmp_path, tp=6 if "short_group" in name else 1)
 
 
 @pytest.mark.parametrize("write", [writers.block_fp8, writers.w4afp8, writers.gpt_oss])

@@ -112,7 +112,12 @@ def compressed(**weights):
     ("quantization", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
-        ({"quant_method": "gptq", "bits": 8}, "bits is 8"),
+        ({"quant_method": "gptq", "bits": 2}, "bits is 2"),
+        ({"quant_method": "awq", "bits": 8}, "bits is 8"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotations"),
+        ({"quant_method": "auto-round", "bits": 4, "rotation_config": {"block_size": 32}}, "rotations"),
+        ({"quant_method": "auto-round", "bits": 6, "data_type": "mx_fp"}, "at 6 bits"),
+        ({"quant_method": "auto-round", "bits": 4, "packing_format": "auto_round:fake"}, "packing_format"),
         ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "activation reordering"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*experts.*": {"bits": 3}}}, "bits is 3"),
@@ -125,8 +130,7 @@ def compressed(**weights):
         ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
         ({"quant_method": "quark"}, "global_quant_config"),
         (compressed(actorder="group"), "activation reordering"),
-        (compressed(num_bits=8), "int8"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "rotations"),
+        (compressed(num_bits=6), "int6"),
         ("fp8", "quantization_config is 'fp8'"),
     ],
 )
@@ -277,3 +281,18 @@ def test_two_scales_for_one_matrix(tmp_path):
         name[:-4]: 1 / each for name, each in written.tensors.items() if name.endswith("_inv")
     }
     assert_refused(written.save(tmp_path), "another tensor for the same thing")
+
+
+def test_scales_for_another_group_size_than_the_configs(tmp_path):
+    written = writers.compressed_tensors("W4A16", {"group_size": 64}, experts=1)
+    written.config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 128
+    assert_refused(
+        written.save(tmp_path), r"scale, for groups of 128, of shape \[256, 2\]; expected \[256, 1\]"
+    )
+
+
+def test_a_square_stack_does_not_take_its_orientation_from_a_damaged_one(tmp_path):
+    written = writers.unquantized()  # H = 2I
+    written.tensors = {f"{MODULE}.gate_up_proj": written.w1.mT, f"{MODULE}.down_proj": written.w2}
+    written.config["model_type"] = "llama4_text"
+    assert_refused(written.save(tmp_path), "as this family stores them")

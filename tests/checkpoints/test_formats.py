@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +9,11 @@ from safetensors.torch import load_file
 
 from briskmoe import Activation, Experts, fused_moe
 from briskmoe.checkpoints import read_layer
+from briskmoe.checkpoints.shapes import read_shapes
+from briskmoe.plans.shape import Shape
 from support import checkpoint_writers as writers
 from support.checkpoint_writers import MAKERS, MODULE
 from support.tiny_models import distance, tiny_model
-
-QUARK = Path(__file__).parent / "quark_ptpc"
 
 
 def error(experts, w1, w2):
@@ -52,13 +51,6 @@ def test_one_model_from_each_maker(test_data, folder, format, precision, bound):
     assert error(experts, torch.cat([gate, up], 1), down) <= bound
 
 
-def test_quark_per_channel_fp8():
-    original = writers.unquantized(experts=2, hidden=64, intermediate=32)
-    experts = Experts.from_checkpoint(QUARK, 0)
-    assert (experts.format, experts.precision) == ("fp8_channel", "a8")
-    assert error(experts, original.w1, original.w2) < 0.03
-
-
 @pytest.mark.parametrize(
     ("preset", "weights", "format", "precision"),
     [
@@ -70,6 +62,10 @@ def test_quark_per_channel_fp8():
         ("W4A16", {"actorder": "weight"}, "int4_group", "a16"),
         ("W4AFP8", None, "int4_group", "a8"),
         ("W4AFP8", {"symmetric": False}, "int4_group", "a8"),
+        ("W8A8", None, "int8_channel", "a16"),
+        ("W8A8", {"symmetric": False}, "int8_group", "a16"),
+        ("W8A16", {"strategy": "group", "group_size": 64, "symmetric": False}, "int8_group", "a16"),
+        ("W8A16", {"strategy": "tensor", "group_size": None}, "int8_channel", "a16"),
         ("MXFP4", None, "mxfp4", "a4"),
         ("NVFP4", None, "nvfp4", "a16"),
     ],
@@ -120,6 +116,44 @@ def test_int4_settings_in_a_file_of_their_own(tmp_path, maker, file):
     assert_exact(tmp_path, written)
 
 
+def test_the_file_beside_the_config_names_gptqs_maker(tmp_path):
+    written = as_written("gptqmodel")
+    meta = written.config["quantization_config"].pop("meta")
+    (written.save(tmp_path) / "quantize_config.json").write_text(json.dumps({"meta": meta}))
+    assert_exact(tmp_path, written)
+
+
+@pytest.mark.parametrize("method", [None, "w8a8_int8", "blockwise_int8"])
+def test_sglangs_int8(tmp_path, method):
+    tensors, values, is_blocks = {}, {}, method == "blockwise_int8"
+    for name, matrix in writers.float_matrices(intermediate=192).items():
+        rows, columns = matrix.shape
+        codes = torch.randint(-128, 128, matrix.shape, dtype=torch.int8)
+        scale = torch.rand(2, 2) if is_blocks else torch.rand(rows, 1)
+        tensors |= {f"{name}.weight": codes, f"{name}.weight_scale{'_inv' * is_blocks}": scale}
+        values[name] = codes * (scale.kron(torch.ones(128, 128))[:rows, :columns] if is_blocks else scale)
+    settings = method and {"quant_method": method, "weight_block_size": [128, 128]}
+    written = writers.written_from(tensors, settings, values)
+    assert_exact(written.save(tmp_path), written)
+
+
+def test_mistrals_own_files(tmp_path):
+    written = writers.block_fp8()
+    renames = {"model.": "", "mlp.": "", "weight_scale_inv": "qscale_weight"}
+    for old, new in (renames | dict(zip(writers.PROJECTIONS, ("w1", "w3", "w2")))).items():
+        written.tensors = {name.replace(old, new): tensor for name, tensor in written.tensors.items()}
+    written.config = {
+        "dim": 256,
+        "n_layers": 1,
+        "moe": {"num_experts": 4, "num_experts_per_tok": 2, "expert_hidden_dim": 128},
+        "quantization": {"qformat_weight": "fp8_e4m3", "qscheme_act": "BLOCK", "qscheme_weight": "BLOCK"},
+    }
+    (written.save(tmp_path) / "config.json").rename(tmp_path / "params.json")
+    (tmp_path / "model.safetensors").rename(tmp_path / "consolidated.safetensors")
+    assert_exact(tmp_path, written)
+    assert read_shapes(tmp_path) == [Shape("fp8_block", 256, 128, 4, 2)]
+
+
 def test_gptq_tensors_that_contradict_the_config_are_refused(tmp_path):
     written = as_written("autogptq_asymmetric")
     written.config["quantization_config"]["sym"] = True
@@ -146,23 +180,6 @@ def test_w4afp8(tmp_path, side):
         (tmp_path / "hf_quant_config.json").write_text(json.dumps(side))
     assert_exact(written.save(tmp_path), written)
     assert Experts.from_checkpoint(tmp_path, 0).precision == "a8"
-
-
-@pytest.mark.parametrize(
-    ("maker", "format", "bound"),
-    [
-        ("modelopt_llama4_nvfp4", "nvfp4", 0.10),
-        ("modelopt_llama4_fp8", "fp8_tensor", 0.03),
-        ("modelopt_fp8_block", "fp8_block", 0.03),
-    ],
-)
-def test_modelopt(maker, format, bound):
-    experts = Experts.from_checkpoint(MAKERS / maker, 0)
-    original = writers.unquantized(
-        experts=2, hidden=experts.hidden_size, intermediate=experts.intermediate_size
-    )
-    assert experts.format == format
-    assert error(experts, original.w1, original.w2) < bound
 
 
 def test_the_experts_number_after_the_projection(tmp_path):
@@ -206,8 +223,14 @@ def test_steps_separate_stacks(tmp_path, intermediate):
             "model.layers.0.mlp.output_linear.weight": w2,
             "model.layers.0.self_attention.experts.input_linear.weight": w2,
         },
+        lambda w1, w2: {f"{MODULE}.fc": w1, f"{MODULE}.proj": w2},
+        lambda w1, w2: {
+            f"model.layers.0.zaya_block.experts.local_experts.{expert}.linear_fc{number}.weight": matrix
+            for number, stack in ((1, w1), (2, w2))
+            for expert, matrix in enumerate(stack)
+        },
     ],
-    ids=["aria", "inkling", "dbrx", "jetmoe"],
+    ids=["aria", "inkling", "dbrx", "jetmoe", "iquest", "zaya"],
 )
 def test_other_stacks(tmp_path, stored):
     written = writers.unquantized(intermediate=96)
@@ -294,6 +317,14 @@ def test_a_saved_layer_computes_what_the_model_does(tmp_path, family, original_n
         ({"swiglu_limits": [7.0, 0]}, Activation("swiglustep", 7)),
         ({"expert_swiglu_limit_list": [0, 4], "share_expert_swiglu_limit_list": [5, 5]}, Activation("silu")),
         ({"per_layer_config": {"00": {"swiglu_limit": 3}}}, Activation("silu", 3)),
+        (
+            {"model_type": "git", "architectures": ["Grok1ForCausalLM"], "hidden_act": None},
+            Activation("gelu"),
+        ),
+        ({"model_type": "exaone_moe", "swiglu_limits": [7.0]}, Activation("silu", 7)),
+        ({"model_type": "gigachat3_5", "swiglu_limit": 5}, Activation("swiglustep", 5)),
+        ({"model_type": "gigachat4"}, Activation("swiglustep", 10)),
+        ({"model_type": "unheard_of", "hidden_act": "gelu"}, Activation("gelu")),
         ({"model_type": "deepseek_v4"}, Activation("silu", 10)),
         ({"mlp_gate_softcap": 4, "mlp_up_softcap": 25}, Activation("situv2", beta=4, linear_beta=25)),
         ({"final_logit_softcapping": 30, "time_step_limit": [0, 1], "clip_qkv": 8}, Activation("silu")),

@@ -16,6 +16,7 @@ from briskmoe.compat.aiter import ActivationType, GateMode, QuantType
 from briskmoe.formats.registry import FORMATS
 from briskmoe.formats.stack import WeightStack
 from briskmoe.specs import ARCHITECTURES
+from support.layers import random_inputs, random_model
 from support.oracles import goldens, oracle
 from support.oracles.aiter_calls import moe_call, same_bytes
 
@@ -285,3 +286,17 @@ def test_interleave_gate_up_rows(shape, dtype):
     assert got.dtype == dtype and torch.equal(got.float(), w.float()[:, [0, 3, 1, 4, 2, 5]])
     with pytest.raises(ValueError, match=r"expected .*\[E, 2I, \.\.\.\]"):
         aiter.interleave_gate_up_rows(w[:, 1:])
+
+
+@pytest.mark.parametrize("input_is_quantized", [False, True])
+def test_int8_weights(input_is_quantized):
+    model = random_model("int8_channel", experts=3, hidden=128, inter=64)
+    inputs = random_inputs(model, tokens=5, top_k=2)
+    x, options = inputs.x, {"w1_scale": model.up.scale, "w2_scale": model.down.scale}
+    if input_is_quantized:
+        x, options["a1_scale"] = aiter.pertoken_quant(x, quant_dtype=torch.int8)
+        options |= {"dtype": torch.bfloat16, "quant_dtype_a": torch.int8}
+        inputs = inputs._replace(x=(x * options["a1_scale"]).bfloat16())
+    w1, w2 = (aiter.shuffle_weight(stack.codes) for stack in (model.up, model.down))
+    y = aiter.fused_moe(x, w1, w2, inputs.weights, inputs.ids, quant_type=QuantType.per_Token, **options)
+    oracle.assert_rows_match(y, oracle.moe(model, inputs))

@@ -29,7 +29,7 @@ def refused(error, layer, name, value, **others):
         refused(NotImplementedError, "q0_bf16", "activation", ActivationType.No),
         refused(NotImplementedError, "q5_fp8_block", "quant_type", QuantType.per_256x128),
         refused(NotImplementedError, "q7_a8w4", "gate_mode", "gate_only"),
-        refused(NotImplementedError, "q2_gelu", "w1", lambda w: w.view(torch.int8)),
+        refused(NotImplementedError, "q1_fp8_tensor", "w1", lambda w: w.view(torch.int8)),
         refused(NotImplementedError, "q2_doweight_stage1", "a2_scale", torch.ones(3, 1, 64), swiglu_limit=2),
         refused(NotImplementedError, "q0_bf16", "quant_dtype_a", FP8),
         refused(NotImplementedError, "q7_a8w4", "quant_dtype_a", torch.int8),

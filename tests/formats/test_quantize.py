@@ -106,6 +106,9 @@ COSTS = [
     (dict(format="int4_group"), 0.11),
     (dict(format="int4_group", zero_points=True), 0.09),
     (dict(format="int4_channel"), 0.135),
+    (dict(format="int8_group"), 0.006),
+    (dict(format="int8_group", zero_points=True), 0.0055),
+    (dict(format="int8_channel"), 0.0075),
 ]
 
 

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
-from briskmoe import Experts
+from briskmoe import Activation, Experts
 from briskmoe.integrations.transformers import convert_experts, load_model
 from support import checkpoint_writers as writers
 from support.tiny_models import (
@@ -295,3 +295,18 @@ def test_converting_and_loading_show_progress(tmp_path, capsys):
     load_model(tmp_path)
     shown = capsys.readouterr().err
     assert "Packing experts: 100%" in shown and "Loading experts: 100%" in shown
+
+
+def test_exaones_clamps_hold_though_transformers_has_none(tmp_path):
+    sizes = {"num_experts": 4, "first_k_dense_replace": 1, "layer_types": ["full_attention"] * 2}
+    tiny_model("exaone_moe", swiglu_limits=[0.1, 0.2], **sizes).save_pretrained(tmp_path)
+    loaded = load_model(tmp_path, dtype=torch.float32)
+    dense, block = (layer.mlp for layer in loaded.model.layers)
+    assert block.experts.packed.activation == Activation("silu", 0.2)
+    x = torch.randn(8, 128)
+    for mlp, limit in (dense, 0.1), (block.shared_experts, 0.2):
+        gate, up = x @ mlp.gate_proj.weight.T, x @ mlp.up_proj.weight.T
+        hidden = torch.nn.functional.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
+        torch.testing.assert_close(mlp(x), mlp.down_proj(hidden))
+    loaded.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits_of(load_model(tmp_path / "again", dtype=torch.float32)), logits_of(loaded))

@@ -45,6 +45,7 @@ READ_BY_TRANSFORMERS = {
     "mxfp4": lambda: converted("deepseek_v3", "mxfp4"),
     "int4_group": lambda: converted("mixtral", "int4_group"),
     "int4_channel": lambda: converted("mixtral", "int4_channel"),
+    "int8_group": lambda: converted("mixtral", "int8_group"),
     "llama4": lambda: converted("llama4_text", "fp8_channel"),
     "multimodal": lambda: multimodal("fp8_channel"),
 }

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from briskmoe import Experts
 from briskmoe.integrations.transformers import convert_experts, load_model
-from support.checkpoint_writers import MODULE, assert_same
+from support.checkpoint_writers import MAKERS, MODULE, assert_same
 from support.tiny_models import distance, experts_of, logits_of, tiny_model
 
 RECIPES = {
@@ -28,6 +28,9 @@ RECIPES = {
     "int4_group": ("int4_group", {"precision": "a8"}),
     "zero_points": ("int4_group", {"zero_points": True}),
     "int4_channel": ("int4_channel", {}),
+    "int8_group": ("int8_group", {}),
+    "int8_zero_points": ("int8_group", {"zero_points": True}),
+    "int8_channel": ("int8_channel", {}),
 }
 
 
@@ -132,3 +135,11 @@ def test_other_layers_in_transformers_own_fp8_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.q_proj is in another library's"):
         convert_experts(model).save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_short_last_group_is_saved_as_smaller_groups(tmp_path):
+    model = convert_experts(tiny_model("qwen3_moe", intermediate=192, num_experts=2, num_hidden_layers=1))
+    experts_of(model)[0].packed = experts = Experts.from_checkpoint(MAKERS / "gptqmodel_int4_short_group", 0)
+    model.save_pretrained(tmp_path)
+    saved = Experts.from_checkpoint(tmp_path, 0)
+    torch.testing.assert_close(saved.dequantize(), experts.dequantize(), rtol=0, atol=0)

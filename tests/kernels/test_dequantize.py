@@ -15,8 +15,9 @@ def stack_of(storage):
 
 
 FOLDED = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp4", "int4_channel"]
-ROUNDED_TO_BF16 = {"fp16": 2.0**-8, "int4_group": 2.0**-8}
-ROUNDED_TO_BF16 |= dict.fromkeys(("fp8_block", "int4_group128_zeros"), 2.0**-7)  # their scales are too
+ROUNDED_TO_BF16 = {"fp16": 2.0**-8, "int4_group": 2.0**-8, "int8_group": 2.0**-8}
+# The scales of these are rounded too.
+ROUNDED_TO_BF16 |= dict.fromkeys(("fp8_block", "int4_group128_zeros", "int8_group128_zeros"), 2.0**-7)
 
 
 @pytest.mark.parametrize("storage", lanes.IN_FRAGMENTS)
@@ -84,8 +85,9 @@ def test_every_finite_nvfp4_scale_is_exact(monkeypatch):
 
 
 @pytest.mark.parametrize("group", [32, 64, 256])
-def test_zero_points_of_other_groups(group, monkeypatch):
-    options = dict(format="int4_group", group=group, scale_dtype=torch.bfloat16, zero_points=True)
+@pytest.mark.parametrize("format", ["int4_group", "int8_group"])
+def test_zero_points_of_other_groups(format, group, monkeypatch):
+    options = dict(format=format, group=group, scale_dtype=torch.bfloat16, zero_points=True)
     monkeypatch.setitem(STORAGES, "zeros", options)
     stack = random_stack("zeros", 1, 64, 512, gated=True)
     spec, packed = pack(stack, FRAGMENTS)

@@ -34,7 +34,7 @@ def one_at_a_time(tmp_path_factory):
     ("backend", "storage", "path"),
     [
         *cases(["fp8_channel"]),
-        *cases(["fp8_block", "mxfp8", "mxfp4", "int4_group", "bf16"], [GROUPED], [MAIN]),
+        *cases(["fp8_block", "mxfp8", "mxfp4", "int4_group", "int8_channel", "bf16"], [GROUPED], [MAIN]),
     ],
 )
 def test_7168_columns_with_outlier_channels(backend, storage, path):

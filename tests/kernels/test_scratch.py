@@ -78,7 +78,14 @@ def test_uneven_chunks_give_the_bits_of_one_call(backend, storage, path, cut):
 @NEEDS_MMA
 @pytest.mark.parametrize(
     "storage",
-    [pytest.param("mxfp4", marks=pytest.mark.sanitizer), "fp8_channel", "fp8_block", "int4_group", "bf16"],
+    [
+        pytest.param("mxfp4", marks=pytest.mark.sanitizer),
+        "fp8_channel",
+        "fp8_block",
+        "int4_group",
+        "int8_group",
+        "bf16",
+    ],
 )
 def test_slabs_give_the_bits_of_one_call(storage, cut):
     model = random_model(storage, experts=3, hidden=1536, inter=160, biases=True)

@@ -49,10 +49,13 @@ def test_sixteen_tokens_under_an_expert_map():
         (128, torch.float16, False),
     ],
 )
-def test_each_int4_group_gets_its_own_half_of_a_word_of_scales(group, scale_dtype, zero_points, monkeypatch):
-    options = dict(format="int4_group", group=group, scale_dtype=scale_dtype, zero_points=zero_points)
-    monkeypatch.setitem(STORAGES, "int4_group", options)
-    rig, inputs = crowded("int4_group")
+@pytest.mark.parametrize("format", ["int4_group", "int8_group"])
+def test_each_integer_group_gets_its_own_half_of_a_word_of_scales(
+    format, group, scale_dtype, zero_points, monkeypatch
+):
+    options = dict(format=format, group=group, scale_dtype=scale_dtype, zero_points=zero_points)
+    monkeypatch.setitem(STORAGES, format, options)
+    rig, inputs = crowded(format)
     pipelined = next(plan for plan in rig.plans(inputs, GROUPED) if plan.up.tile.block_m > 16)
     for plan in (streamed(rig, 8), pipelined):
         rig.check(inputs, plan)

@@ -32,6 +32,9 @@ STORAGES = {
     "int4_group": dict(format="int4_group", group=32, scale_dtype=torch.bfloat16),
     "int4_group128_zeros": dict(format="int4_group", group=128, scale_dtype=torch.float16, zero_points=True),
     "int4_channel": dict(format="int4_channel"),
+    "int8_group": dict(format="int8_group", group=32, scale_dtype=torch.bfloat16),
+    "int8_group128_zeros": dict(format="int8_group", group=128, scale_dtype=torch.float16, zero_points=True),
+    "int8_channel": dict(format="int8_channel"),
 }
 
 
@@ -86,7 +89,7 @@ def map_tensors(stack, function):
 def legal_size(storage, size):
     """`size`, rounded up to whole groups where the format has no ragged ones."""
     options = STORAGES[storage]
-    multiple = options["group"] if options["format"] == "int4_group" else 32
+    multiple = options["group"] if options["format"].endswith("_group") else 32
     return -(-size // multiple) * multiple
 
 
@@ -106,6 +109,9 @@ def _random_stack(
         largest = torch.finfo(dtype).max
         spread = largest / 3
         codes = (spread * torch.randn(shape, **random)).clamp(-largest, largest).to(dtype)
+    elif "int8" in format:
+        spread = 105 if zero_points else 74
+        codes = torch.randint(-128, 128, shape, dtype=torch.int8, **random)
     else:
         spread = 2.9 if "fp4" in format else 6.5 if zero_points else 4.6
         codes = torch.randint(256, (experts, rows, columns // 2), dtype=torch.uint8, **random)
@@ -128,7 +134,8 @@ def _random_stack(
         if span:
             scale[:, ::3, 0] = scale[:, ::3].amax(-1) - span
     if zero_points:
-        extras["zero_point"] = torch.randint(16, scale.shape, dtype=torch.uint8, **random)
+        values = (-128, 128) if "int8" in format else (0, 16)
+        extras["zero_point"] = torch.randint(*values, scale.shape, dtype=codes.dtype, **random)
     return WeightStack(FORMATS[format], codes, scale.to(scale_dtype), gated=gated, **extras)
 
 

@@ -56,6 +56,8 @@ class CpuGemm:
             bits, groups, values = bits[: len(codes)], groups[: len(codes)], values[: len(codes)]
         if spec.bits == 16:
             values.copy_(codes)
+        elif spec.element == "int8":
+            values.copy_(codes.view(torch.int8))
         elif spec.bits == 8 and _has_nan(codes, spec.element):
             values.copy_(codes.view(spec.fp8)).div_(_FACTORS[spec.element])
         elif spec.bits == 8:
@@ -66,7 +68,8 @@ class CpuGemm:
             values.copy_(_nibbles(codes, bits).sub_(INT4_ZERO))
         else:
             values.copy_(_nibbles(codes, bits))
-            groups -= packed.zero_point[expert].index_select(0, scale_rows).float().unsqueeze(2)
+        if packed.zero_point is not None:  # those of INT4 read the same with a sign
+            groups -= packed.zero_point[expert].view(torch.int8).index_select(0, scale_rows).unsqueeze(2)
         if packed.group_scale is not None:
             scale = packed.group_scale[expert].index_select(0, scale_rows)
             groups *= _as_float(scale, spec.scale_dtype).unsqueeze(2)

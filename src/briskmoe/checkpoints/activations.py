@@ -3,6 +3,7 @@
 import re
 
 from briskmoe.activation import Activation
+from briskmoe.checkpoints.families import Family
 from briskmoe.checkpoints.settings import first, positive_number, unsupported, wrong
 from briskmoe.checkpoints.sources import Settings
 
@@ -16,7 +17,7 @@ _NAMES = {
     "swigluoai": "swiglu",
     "situ": "situv2",
 }
-# One for each layer, and applied after SiLU.
+# One for each layer.
 ROUTED_LIMITS = ("swiglu_limits", "expert_swiglu_limit_list")
 SHARED_LIMITS = ("swiglu_limits_shared", "share_expert_swiglu_limit_list")
 _GATE_CAPS = ("activation_situ_beta", "mlp_gate_softcap")
@@ -29,24 +30,32 @@ _BOUNDED = {"act", "activation", "expert", "experts", "ffn", "gate", "glu", "hid
 _ELSEWHERE = {"attention", "attn", "audio", "dense", "logit", "mtp", "router", "share", "shared", "vision"}
 
 
-def activation_name(settings: Settings) -> str:
+def _activation_name(settings: Settings, family: Family) -> str:
     key, name = first(settings, *_NAME_KEYS, "ffn_act_fn")
     if key == "ffn_act_fn" and isinstance(name, dict):
         name = name.get("name")
-    if name is not None and (not isinstance(name, str) or name not in _NAMES):
+    name = family.activation if name is None else name
+    if name is None:
+        raise ValueError(
+            f"config.json: model_type is {settings.get('model_type')!r}, which is not known, and no key "
+            "names its activation; expected hidden_act there, or activation= (--activation in a command)"
+        )
+    if not isinstance(name, str) or name not in _NAMES:
         raise wrong(key, name, f"one of {', '.join(_NAMES)}")
-    return _NAMES[name or "silu"]
+    return _NAMES[name]
 
 
-def activation_of(settings: Settings, layer: int) -> Activation:
+def activation_of(settings: Settings, family: Family, layer: int) -> Activation:
     _refuse_unknown_keys(settings)
-    name = activation_name(settings)
+    name = _activation_name(settings, family)
     limit, alpha = (positive_number(*first(settings, key)) for key in ("swiglu_limit", "swiglu_alpha"))
     gate_cap, up_cap = (positive_number(*first(settings, *keys)) for keys in (_GATE_CAPS, _UP_CAPS))
-    if late_limit := limit_of_layer(settings, ROUTED_LIMITS, layer):
+    if own_limit := limit_of_layer(settings, ROUTED_LIMITS, layer):
         if name != "silu" or limit or alpha or gate_cap or up_cap:
             raise unsupported(*first(settings, *ROUTED_LIMITS), "it only with plain SiLU")
-        return Activation("swiglustep", late_limit)
+        return Activation("silu" if family.clamps_after_silu is False else "swiglustep", own_limit)
+    if limit and name == "silu" and family.clamps_after_silu:
+        return Activation("swiglustep", limit)
     if name == "situv2" or first(settings, "mlp_gate_softcap", "mlp_up_softcap")[1]:
         if not (gate_cap and up_cap):
             keys = (first(settings, *keys)[0] for keys in (_GATE_CAPS, _UP_CAPS))

@@ -2,22 +2,29 @@
 
 import functools
 
+from briskmoe.activation import Activation
 from briskmoe.checkpoints.files import Tensors
 from briskmoe.checkpoints.model_config import ModelConfig
 from briskmoe.checkpoints.naming import ExpertsModule, experts_modules
 from briskmoe.checkpoints.quantization import Quantization
 from briskmoe.checkpoints.sources import CONFIG, Files
 
+MISTRAL_CONFIG = "params.json"
+
 
 class Checkpoint:
     """Only the config is read at first, so a folder without weights serves to describe a model."""
 
-    def __init__(self, files: Files, config_file: str = CONFIG) -> None:
+    def __init__(self, files: Files, config_file: str = CONFIG, activation: Activation | None = None) -> None:
         self.files, self.source = files, files.name
-        config = files.read_json(config_file)
+        config, wanted = files.read_json(config_file), config_file
+        if config is None and config_file == CONFIG:
+            config, config_file = files.read_json(MISTRAL_CONFIG), MISTRAL_CONFIG
         if config is None:
-            raise ValueError(f"found no {config_file} in '{self.source}'; expected a Hugging Face checkpoint")
-        self.config = ModelConfig(config)
+            raise ValueError(f"found no {wanted} in '{self.source}'; expected a Hugging Face checkpoint")
+        if config_file == MISTRAL_CONFIG:
+            config = {"model_type": "mistral"} | config
+        self.config = ModelConfig(config, activation)
 
     @functools.cached_property
     def quantization(self) -> Quantization:

@@ -10,6 +10,7 @@ import torch
 from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.layouts import Place
 from briskmoe.checkpoints.matrix import QUANTIZER_SUFFIXES, is_quantized, read_matrix
+from briskmoe.checkpoints.shards import cut
 from briskmoe.formats.dequantize import dequantize
 from briskmoe.formats.registry import FORMATS
 from briskmoe.formats.stack import WeightStack
@@ -31,9 +32,13 @@ class LazyTensor:
 
 
 def lazy_state_dict(
-    checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dtype
+    checkpoint: Checkpoint, names: Iterable[str], dtype: torch.dtype, model: torch.nn.Module
 ) -> dict[str, LazyTensor]:
-    """The tensors of a quantized matrix become one, `weight`, of `dtype`."""
+    """A quantized matrix's tensors become one `weight` of `dtype`. `model`'s shapes tell what is padding."""
+    shapes = defaultdict(set)
+    for name, linear in model.named_modules():
+        if isinstance(linear, torch.nn.Linear):
+            shapes[name.rpartition(".")[2]].add((linear.out_features, linear.in_features))
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         module, _, suffix = name.rpartition(".")
@@ -45,7 +50,9 @@ def lazy_state_dict(
         if is_scaled or stored.keys() & {"weight_packed", "qweight"}:
             parts = {key: name for key, name in stored.items() if key not in ("bias", *_OF_THE_CACHE)}
             routed = not of_experts.isdisjoint(stored.values())
-            read = functools.partial(_weight, checkpoint, Place(module, parts), routed, dtype)
+            read = functools.partial(
+                _weight, checkpoint, Place(module, parts), routed, dtype, shapes[module.rpartition(".")[2]]
+            )
             state[f"{module}.weight"] = LazyTensor(read)
             stored = {key: name for key, name in stored.items() if key not in _CONSUMED}
         for suffix, name in stored.items():
@@ -54,12 +61,17 @@ def lazy_state_dict(
     return state
 
 
-def _weight(checkpoint: Checkpoint, place: Place, routed: bool, dtype: torch.dtype) -> torch.Tensor:
+def _weight(
+    checkpoint: Checkpoint, place: Place, routed: bool, dtype: torch.dtype, shapes: set[tuple[int, int]]
+) -> torch.Tensor:
     tensors = checkpoint.tensors
     if not is_quantized(tensors, place) and not any(suffix.startswith("weight_") for suffix in place.tensors):
         return tensors[place.tensors["weight"]]
     scheme = checkpoint.quantization.scheme([place.module], routed=routed, known_quantized=True)
     matrix = read_matrix(tensors, place, scheme)
+    fitting = [columns for rows, columns in shapes if matrix.unpadded(columns).shape == (rows, columns)]
+    matrix = matrix.unpadded(max(fitting)) if fitting else matrix
+    matrix = cut(matrix, 0, range(matrix.shape[0])) if matrix.group else matrix  # into equal groups
     parts = {name: part.unsqueeze(0) for name, part in matrix.parts.items()}
     stack = WeightStack(FORMATS[matrix.format], block=matrix.block, gated=False, **parts)
     return dequantize(stack)[0].to(dtype)

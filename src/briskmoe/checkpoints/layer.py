@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from briskmoe.activation import Activation
-from briskmoe.checkpoints import int4
 from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.files import Tensors
 from briskmoe.checkpoints.layouts import INPUT_SCALES, Place, layout_of
@@ -32,6 +31,7 @@ def read_layer(
     tp_size: int = 1,
     ep_rank: int = 0,
     ep_size: int = 1,
+    activation: Activation | None = None,
 ) -> dict[str, Any]:
     """The arguments of `Experts.from_quantized` for one layer, as CPU tensors with the gate rows first.
 
@@ -39,23 +39,23 @@ def read_layer(
     channels in steps of 32. Where they do not divide, the first ranks take more.
     """
     check_integer("layer", layer, 0, _MAX_LAYER)
-    checkpoint = Checkpoint(open_source(source, revision))
+    checkpoint = Checkpoint(open_source(source, revision), activation=activation)
     config = checkpoint.config.layer(layer)
-    activation = config.activation  # first, since it refuses some models outright
+    config.check_family()  # first, since its experts may not be found
     module = checkpoint.experts_of_layer(layer)
-    return read_shard(checkpoint, module, config, activation, (tp_rank, tp_size), (ep_rank, ep_size))
+    return read_shard(checkpoint, module, config, (tp_rank, tp_size), (ep_rank, ep_size))
 
 
 def read_shard(
     checkpoint: Checkpoint,
     module: ExpertsModule,
     config: LayerConfig,
-    activation: Activation,
     tp: tuple[int, int] = (0, 1),
     ep: tuple[int, int] = (0, 1),
 ) -> dict[str, Any]:
     """`tp` and `ep` are each a rank and a size."""
-    tensors = checkpoint.tensors
+    config.check_family()
+    tensors, activation = checkpoint.tensors, config.activation
     layout = layout_of(tensors, module, config)
     # A model with a set of experts for each modality numbers the text ones first.
     count = layout.experts if config.modality is None else config.size("experts") or layout.experts
@@ -63,7 +63,10 @@ def read_shard(
     ups, downs = [expert.w1 for expert in experts], [[expert.w2] for expert in experts]
     up_scheme, scheme = (scheme_at(checkpoint, config, places[0][0]) for places in (ups, downs))
 
-    hidden, intermediate = read_matrix(tensors, experts[0].w2, scheme).shape
+    down = read_matrix(tensors, experts[0].w2, scheme)
+    if down.group:
+        down = down.unpadded(read_matrix(tensors, ups[0][0], up_scheme).shape[0])
+    hidden, intermediate = down.shape
     channels = local_channels(intermediate, *tp)
     w1 = _stack(tensors, ups, up_scheme, (intermediate, hidden), 0, channels)
     w2 = _stack(tensors, downs, scheme, (hidden, intermediate), 1, channels)
@@ -88,7 +91,7 @@ def read_shard(
             name if part == "codes" else f"{name}_{part}": value for part, value in stack.parts.items()
         }
         # AutoGPTQ gives every projection a bias, of zeros.
-        may_be_idle = scheme.packing in int4.TRANSPOSED and not config.model_type.has_bias
+        may_be_idle = scheme.packing and scheme.packing.transposed and not config.family.has_bias
         if may_be_idle and stack.bias is not None and not stack.bias.any():
             del arguments[f"{name}_bias"]
     if w1.block:
@@ -125,7 +128,7 @@ def _stack(
     expected = ""
     for expert, projections in enumerate(places):
         for position, place in enumerate(projections):
-            matrix = read_matrix(tensors, place, scheme)
+            matrix = read_matrix(tensors, place, scheme).unpadded(shape[1])
             if matrix.shape != shape:
                 raise ValueError(
                     f"{tensors.source}: {place.module} is a {list(matrix.shape)} matrix; "
@@ -144,9 +147,7 @@ def _stack(
                     stacked[name] = part.new_empty(len(places), len(projections), *part.shape, dtype=dtype)
                 stacked[name][expert, position] = part
             tensors.note_copied(shape[0] * shape[1] * matrix.codes.itemsize)
-    return Matrix(
-        matrix.format, block=matrix.block, **{name: part.flatten(1, 2) for name, part in stacked.items()}
-    )
+    return matrix.with_parts({name: part.flatten(1, 2) for name, part in stacked.items()})
 
 
 def _describe(matrix: Matrix) -> str:

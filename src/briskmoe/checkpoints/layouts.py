@@ -10,10 +10,22 @@ from briskmoe.checkpoints.model_config import LayerConfig
 from briskmoe.checkpoints.naming import ExpertsModule, Projection, unknown_tensor
 
 WEIGHT_SUFFIXES = ("weight_packed", "qweight", "blocks", "weight")
-INPUT_SCALES = ("input_scale", "activation_scale")
-NOT_OF_THE_WEIGHT = (*INPUT_SCALES, "input_global_scale", "input_zero_point", "output_scale", "weight_shape")
+INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+NOT_OF_THE_WEIGHT = (
+    *INPUT_SCALES,
+    "input_global_scale",
+    "input_scale_2",
+    "input_zero_point",
+    "output_scale",
+    "weight_shape",
+)
 _NOT_ALWAYS_NEEDED = (*NOT_OF_THE_WEIGHT, "g_idx", "weight_g_idx", "qzeros", "weight_zero_point")
-_VALUES_PER_ELEMENT = {torch.int32: 8, torch.uint8: 2, torch.int8: 2, torch.float4_e2m1fn_x2: 2}
+_VALUES_PER_ELEMENT = {
+    torch.int32: (4, 8),
+    torch.uint8: (2,),
+    torch.int8: (1, 2),
+    torch.float4_e2m1fn_x2: (2,),
+}
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,12 @@ def _stacked(tensors: Tensors, config: LayerConfig, module: str, roles: dict[str
             )
         is_plain = "qweight" not in whole.w2.tensors and w1.dim() == 3  # the others have one orientation
         up_transposed = is_plain and _is_transposed(w1, w2, "gate_up" in roles, config.hidden)
+        is_square = w1.shape[1] == w1.shape[2] or w2.shape[1] == w2.shape[2]  # so either way would fit
+        if is_plain and is_square and config.family.transposed and not up_transposed:
+            raise ValueError(
+                f"{tensors.source}: {module} has stacks of shapes {list(w1.shape)} and {list(w2.shape)}; "
+                "expected [experts, inputs, outputs], as this family stores them"
+            )
         experts, flattened, down_transposed = len(w1), 0, up_transposed
 
     def places_of(index: int) -> ExpertPlaces:
@@ -115,9 +133,11 @@ def _stacked(tensors: Tensors, config: LayerConfig, module: str, roles: dict[str
 
 def _is_transposed(w1: torch.Tensor, w2: torch.Tensor, fused: bool, hidden: int | None) -> bool:
     """The shapes tell, even when H equals I or 2I, unless gate and up are separate and not packed."""
-    width = _VALUES_PER_ELEMENT.get(w1.dtype, 1)
-    fits = (w1.shape[1] * width, w1.shape[2]) == (w2.shape[2], (1 + fused) * w2.shape[1] * width)
-    return fits and (fused or width > 1 or w1.shape[1] == hidden != w1.shape[2])
+    return any(
+        (w1.shape[1] * width, w1.shape[2]) == (w2.shape[2], (1 + fused) * w2.shape[1] * width)
+        and (fused or width > 1 or w1.shape[1] == hidden != w1.shape[2])
+        for width in _VALUES_PER_ELEMENT.get(w1.dtype, (1,))
+    )
 
 
 def _stack(tensors: Tensors, place: Place) -> torch.Tensor:
@@ -135,11 +155,11 @@ def _arrange(
 ) -> ExpertPlaces:
     places = {role: Place(projection.module, projection.tensors) for role, projection in roles.items()}
     for place in places.values():
-        if config.model_type.has_bias and "bias" not in place.tensors:
+        if config.family.has_bias and "bias" not in place.tensors:
             raise ValueError(f"{tensors.source}: the bias of {place.module} is missing")
     present = sorted(places)
     if present == ["down", "gate_up"]:
-        interleaved = config.model_type.interleaved or roles["gate_up"].word == "w13"  # Inkling's name
+        interleaved = config.family.interleaved or roles["gate_up"].word == "w13"  # Inkling's name
         halves = (replace(places["gate_up"], half=half, interleaved=interleaved) for half in (0, 1))
         return ExpertPlaces(tuple(halves), places["down"])
     if present == ["down", "gate", "up"]:

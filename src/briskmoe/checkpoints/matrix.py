@@ -4,22 +4,23 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from briskmoe.checkpoints import int4
+from briskmoe.checkpoints import integers
 from briskmoe.checkpoints.files import Tensors
 from briskmoe.checkpoints.layouts import INPUT_SCALES, NOT_OF_THE_WEIGHT, WEIGHT_SUFFIXES, Place, weight_name
 from briskmoe.checkpoints.scales import scale_fault
 from briskmoe.checkpoints.schemes import Scheme
 from briskmoe.checks.arguments import FLOATS, FP8
-from briskmoe.checks.sizes import cdiv
-from briskmoe.formats.elements import INT4_ZERO, pack_nibbles
+from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.formats.groups import DEFAULT_BLOCK, MX_GROUP, NVFP4_GROUP
 from briskmoe.formats.registry import FORMATS
 
 # A scale called "inv" multiplies the codes like any other.
 _PARTS = {
     **dict.fromkeys(WEIGHT_SUFFIXES, "codes"),
-    **dict.fromkeys(("weight_scale", "weight_scale_inv", "scale", "scale_inv", "scales"), "scale"),
-    **dict.fromkeys(("weight_zero_point", "qzeros"), "zero_point"),
+    **dict.fromkeys(
+        ("weight_scale", "weight_scale_inv", "scale", "scale_inv", "scales", "qscale_weight"), "scale"
+    ),
+    **dict.fromkeys(("weight_zero_point", "weight_zero_point_2", "qzeros"), "zero_point"),
     **dict.fromkeys(("weight_g_idx", "g_idx"), "column_groups"),
     **dict.fromkeys(("weight_scale_2", "weight_amax"), "global_scale"),
     **dict.fromkeys(("weight_global_scale", "weight_outer_scale_denominator"), "global_divisor"),
@@ -39,21 +40,25 @@ class Matrix:
     global_scale: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     block: int = 0
+    group: int = 0  # of integers: the columns to a scale. The last group may be short
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1] * FORMATS[self.format].values_per_code
 
     @property
-    def group(self) -> int:
-        """As a `Scheme` has it."""
-        if self.format != "int4_group" or self.scale is None:
-            return self.block
-        return self.shape[1] // self.scale.shape[1]
-
-    @property
     def parts(self) -> dict[str, torch.Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)}
+
+    def unpadded(self, columns: int) -> "Matrix":
+        """AutoRound fills a short last group. Any other difference from `columns` stays."""
+        if not self.group or self.shape[1] != round_up(columns, self.group):
+            return self
+        codes = self.codes[:, : columns // FORMATS[self.format].values_per_code]
+        return replace(self, codes=codes, group=min(self.group, columns))
+
+    def with_parts(self, parts: dict[str, torch.Tensor]) -> "Matrix":
+        return replace(self, **parts)  # type: ignore[arg-type]
 
 
 def read_matrix(tensors: Tensors, place: Place, scheme: Scheme) -> Matrix:
@@ -64,7 +69,7 @@ def read_matrix(tensors: Tensors, place: Place, scheme: Scheme) -> Matrix:
         _check_scales(tensors, place, parts, matrix)
         _check_column_order(parts.get("column_groups"), matrix)
         return matrix if place.half is None else _half_of(matrix, place.half, place.interleaved)
-    except _Fault as fault:
+    except (_Fault, OverflowError) as fault:
         raise ValueError(f"{tensors.source}: {place.module} {fault}") from None
 
 
@@ -106,17 +111,25 @@ def _interpret(parts: dict[str, torch.Tensor], scheme: Scheme, halves: int) -> M
     codes, scale = parts["codes"], parts.get("scale")
     if codes.dim() != 2 or not codes.numel():
         raise _Fault(f"has a weight of shape {list(codes.shape)}; expected a matrix")
+    if codes.dtype == torch.int8 and scheme == Scheme() and scale is not None and scale.numel() == len(codes):
+        scheme = Scheme(
+            "int8_channel", packing=integers.PLAIN
+        )  # as SGLang's w8a8_int8, which needs no config
     if codes.dtype in FLOATS:
         if scale is not None:
             raise _Fault(f"has scales beside {codes.dtype} weights; expected a checkpoint saved compressed")
         matrix = Matrix("unquantized", codes)
     elif scale is None:
-        names = "scales" if scheme.packing in int4.TRANSPOSED else "weight_scale or weight_scale_inv"
+        names = (
+            "scales"
+            if scheme.packing and scheme.packing.subtracts_from
+            else "weight_scale or weight_scale_inv"
+        )
         raise _Fault(f"has {codes.dtype} weights, but its tensor {names} is missing")
     elif codes.dtype in FP8:
-        matrix = _fp8(codes, scale, scheme, halves)
-    elif scheme.packing and codes.dtype in int4.code_dtypes(scheme.packing) and scale.dtype in FLOATS:
-        matrix = _int4(codes, scale, parts.pop("zero_point", None), scheme)
+        matrix = _fp8(codes, 1 / scale.float() if scheme.scale_divides else scale, scheme, halves)
+    elif scheme.packing and codes.dtype in scheme.packing.dtypes and scale.dtype in FLOATS:
+        matrix = _integers(parts, scheme, scheme.packing, halves)
     elif codes.dtype in (torch.uint8, torch.int8) and scale.dtype == torch.uint8:
         matrix = _grouped(Matrix("mxfp4", codes.view(torch.uint8), scale), MX_GROUP)
     elif codes.dtype == torch.uint8 and scale.dtype == torch.float8_e4m3fn:
@@ -126,11 +139,11 @@ def _interpret(parts: dict[str, torch.Tensor], scheme: Scheme, halves: int) -> M
     else:
         raise _Fault(
             f"has {codes.dtype} weights with {scale.dtype} scales; "
-            "expected e4m3, FP4, or INT4 that quantization_config declares"
+            "expected e4m3, FP4, or integers that quantization_config declares"
         )
     if "zero_point" in parts and parts["zero_point"].float().any():
         raise _Fault(f"has zero points, which {matrix.format} does not support")
-    if matrix.format != "nvfp4" and parts.keys() & {"global_scale", "global_divisor"}:
+    if matrix.format not in ("nvfp4", "int4_channel") and parts.keys() & {"global_scale", "global_divisor"}:
         raise _Fault(f"has a global scale, which {matrix.format} does not support")
     if "bias" in parts:
         _check_shape("bias", parts["bias"], matrix.shape[0])
@@ -151,45 +164,45 @@ def _fp8(codes: torch.Tensor, scale: torch.Tensor, scheme: Scheme, halves: int) 
     return Matrix("fp8_block", codes, scale, block=block)
 
 
-def _int4(stored: torch.Tensor, scale: torch.Tensor, zeros: torch.Tensor | None, scheme: Scheme) -> Matrix:
-    is_transposed = scheme.packing in int4.TRANSPOSED
-    scale = scale.T if is_transposed and scale.dim() == 2 else scale
-    if (scheme.packing, stored.dtype) == ("compressed-tensors", torch.int8):
-        codes = pack_nibbles(_nibbles("weight", stored))
-    else:
-        codes = int4.plain_codes(stored, scheme.packing)
-    matrix = Matrix(scheme.format, codes, scale)
+def _integers(
+    parts: dict[str, torch.Tensor], scheme: Scheme, packing: integers.Packing, halves: int
+) -> Matrix:
+    bits = FORMATS[scheme.format].bits
+    matrix = Matrix(scheme.format, integers.plain_codes(parts["codes"], bits, packing))
     rows, columns = matrix.shape
-    if scale.dim() != 2 or len(scale) != rows or not scale.shape[1] or columns % scale.shape[1]:
-        raise _Fault(f"has a scale of shape {list(scale.shape)}; expected [{rows}, {columns}/group]")
-    if scale.shape[1] > 1:
-        matrix = replace(matrix, format="int4_group")
-    if zeros is None:
+    group = min(scheme.group or columns, columns)
+
+    def for_each_group(part: str, stored: torch.Tensor) -> torch.Tensor:
+        """[N, groups], also from one value for each matrix, row or square block."""
+        groups = cdiv(columns, group)
+        if groups == 1 and stored.numel() in (1, halves, rows):
+            stored = stored.flatten().repeat_interleave(rows // stored.numel())[:, None]
+        elif scheme.group and stored.shape == (cdiv(rows, scheme.group), groups):
+            stored = stored.repeat_interleave(scheme.group, 0)[:rows]
+        _check_shape(f"{part}, for groups of {group},", stored, rows, groups)
+        return stored
+
+    def upright(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.T if packing.transposed and tensor.dim() == 2 else tensor
+
+    scale = for_each_group("scale", upright(parts["scale"]))
+    if scheme.format == "int4_channel" and "global_divisor" in parts:
+        raise _Fault("has a global scale, which int4_channel does not support")
+    if scheme.format == "int4_channel" and "global_scale" in parts:  # Quark's second stage
+        scale = scale.float() * for_each_group("scale", parts["global_scale"]).float()
+    matrix = replace(matrix, scale=scale, group=group if scheme.format.endswith("group") else 0)
+    if (zeros := parts.pop("zero_point", None)) is None:
         if scheme.zero_points:
-            name = "qzeros" if is_transposed else "weight_zero_point"
-            raise _Fault(f"is asymmetric, but its tensor {name} is missing")
+            raise _Fault("is asymmetric, but its tensor qzeros or weight_zero_point is missing")
         return matrix
-    zero_point = _zero_points(zeros, scheme.packing, *scale.shape)
-    if not scheme.zero_points and (zero_point == INT4_ZERO).all():
+    zero_point = for_each_group("zero point", integers.zero_points(upright(zeros), bits, packing))
+    middle = 1 << bits - 1
+    if not scheme.zero_points and (zero_point == middle).all():
         return matrix
-    if not scheme.zero_points and is_transposed:  # engines differ on which of the two is right
-        raise _Fault(f"has qzeros other than {INT4_ZERO}, though quantization_config says it is symmetric")
-    return replace(matrix, format="int4_group", zero_point=zero_point)
-
-
-def _zero_points(stored: torch.Tensor, packing: str, rows: int, groups: int) -> torch.Tensor:
-    if stored.dtype != torch.int32:
-        _check_shape("zero point", stored, rows, groups)
-        return _nibbles("zero point", stored)
-    is_transposed, shape = packing in int4.TRANSPOSED, (groups, cdiv(rows, 8))  # they are packed along N
-    _check_shape("zero point", stored, *(shape if is_transposed else reversed(shape)))
-    return int4.plain_zero_points(stored if is_transposed else stored.T, packing)[:rows]
-
-
-def _nibbles(part: str, values: torch.Tensor) -> torch.Tensor:
-    if values.dtype != torch.int8 or values.min() < -INT4_ZERO or values.max() >= INT4_ZERO:
-        raise _Fault(f"has a {part} that is not INT4; expected int8 values from -8 to 7")
-    return (values + INT4_ZERO).view(torch.uint8)
+    if not scheme.zero_points and packing.transposed:  # engines differ on which of the two is right
+        raise _Fault(f"has qzeros other than {middle}, though quantization_config says it is symmetric")
+    zero_point = zero_point if bits == 4 else (zero_point ^ middle).view(torch.int8)
+    return replace(matrix, format=f"int{bits}_group", zero_point=zero_point, group=group)
 
 
 def _check_scales(tensors: Tensors, place: Place, parts: dict[str, torch.Tensor], matrix: Matrix) -> None:
@@ -259,6 +272,4 @@ def _half_of(matrix: Matrix, half: int, interleaved: bool) -> Matrix:
             return tensor
         return tensor[half::2] if interleaved else tensor.chunk(2)[half]
 
-    return Matrix(
-        matrix.format, block=matrix.block, **{name: pick(part) for name, part in matrix.parts.items()}
-    )
+    return matrix.with_parts({name: pick(part) for name, part in matrix.parts.items()})

@@ -1,10 +1,10 @@
 """What config.json says about a model's experts, apart from their number format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from briskmoe.activation import Activation
-from briskmoe.checkpoints.activations import activation_name, activation_of
-from briskmoe.checkpoints.model_types import ModelType, model_type_of
+from briskmoe.checkpoints.activations import activation_of
+from briskmoe.checkpoints.families import Family, family_of
 from briskmoe.checkpoints.moe_layers import moe_layers
 from briskmoe.checkpoints.settings import count, first, wrong
 from briskmoe.checkpoints.sources import Settings
@@ -13,14 +13,14 @@ SIZE_KEYS = {
     "experts": ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"),
     "top_k": (
         *("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts"),
-        *("moe_k", "moe_topk", "moe_top_k"),
+        *("moe_k", "moe_topk", "moe_top_k", "moe_router_topk"),
     ),
     # Latent experts work on a projection of the hidden state.
-    "hidden": ("hidden_size", "d_model"),
+    "hidden": ("hidden_size", "d_model", "dim"),
     "latent": ("moe_latent_size", "routed_expert_hidden_size", "moe_hidden_size"),
     "intermediate": (
         *("moe_intermediate_size", "expert_ffn_hidden_size", "expert_hidden_dim"),
-        *("ffn_hidden_size", "intermediate_size"),
+        *("ffn_hidden_size", "intermediate_size", "hidden_dim"),
     ),
     "shared_experts": (
         "n_shared_experts",
@@ -38,7 +38,7 @@ SIZE_KEYS = {
         ),
     ),
 }
-_LANGUAGE_MODELS = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config")
+_LANGUAGE_MODELS = ("thinker_config", "text_config", "llm_config", "language_config", "ffn_config", "moe")
 # What precedes a layer's number in tensor names, which differs from one wrapper and one writer to the next.
 _LANGUAGE_LAYERS = (
     *("model.layers", "model.language_model.layers", "language_model.model.layers", "layers"),
@@ -56,9 +56,10 @@ class LayerConfig:
 
     index: int
     settings: Settings
-    model_type: ModelType
+    family: Family
     stems: tuple[str, ...]
     modality: int | None = None  # ERNIE-VL has a set for text and one for images in each layer
+    given_activation: Activation | None = None  # the caller's, in place of the config's
 
     def size(self, name: str) -> int | None:
         position = self.index if self.modality is None else self.modality
@@ -78,12 +79,12 @@ class LayerConfig:
 
     @property
     def gated(self) -> bool:
-        return self.model_type.gated and self.settings.get("mlp_hidden_act") != "relu2"
+        return self.family.gated and self.settings.get("mlp_hidden_act") != "relu2"
 
     @property
     def may_lack_gate(self) -> bool:
         """No known model uses SiLU without a gate, so there a missing gate is a damaged checkpoint."""
-        return not self.gated or activation_name(self.settings) in ("relu2", "gelu", "gelu_tanh")
+        return not self.gated or self.activation.name in ("relu2", "gelu", "gelu_tanh")
 
     @property
     def weight_on_input(self) -> bool:
@@ -91,21 +92,25 @@ class LayerConfig:
 
     @property
     def activation(self) -> Activation:
-        if self.model_type.refusal:
+        return self.given_activation or activation_of(self.settings, self.family, self.index)
+
+    def check_family(self) -> None:
+        if self.family.refusal:
             raise ValueError(
-                f"config.json: model_type is {self.settings['model_type']!r}, "
-                f"whose experts {self.model_type.refusal}, which is not supported"
+                f"config.json: model_type is {self.settings.get('model_type')!r}, "
+                f"whose experts {self.family.refusal}, which is not supported"
             )
-        return activation_of(self.settings, self.index)
 
     def resized(self, experts: int, hidden: int, *, is_aside: bool) -> "LayerConfig":
         """For a caller that has the model's own module. One aside goes by no name of the language model's."""
         sizes = {SIZE_KEYS["experts"][0]: experts, SIZE_KEYS["latent"][0]: hidden}
-        return LayerConfig(self.index, self.settings | sizes, self.model_type, () if is_aside else self.stems)
+        return replace(
+            self, settings=self.settings | sizes, stems=() if is_aside else self.stems, modality=None
+        )
 
     def module_names(self, *endings: str, shared: bool = False) -> list[str]:
         """The names that a quantization config may have for these parts of the experts' module."""
-        blocks = self.model_type.blocks
+        blocks = self.family.blocks
         if shared:
             parents = {block.removesuffix("experts") for block in blocks if block.endswith("experts")}
             names = ("shared_experts", "shared_expert", "shared_mlp")
@@ -117,11 +122,22 @@ class LayerConfig:
 class ModelConfig:
     """The language model's settings, also where they are nested in a multimodal config."""
 
-    def __init__(self, config: Settings, stems: tuple[str, ...] = _LANGUAGE_LAYERS) -> None:
-        self.whole, self._stems = config, stems
+    def __init__(
+        self,
+        config: Settings,
+        activation: Activation | None = None,
+        stems: tuple[str, ...] = _LANGUAGE_LAYERS,
+    ) -> None:
+        self.whole, self._activation, self._stems = config, activation, stems
         settings = _flattened(config)
-        self.model_type = model_type_of(settings.get("model_type"))
-        self.settings = self.model_type.defaults | settings | self.model_type.fixed
+        classes = settings.get("architectures")
+        names = (
+            settings.get("model_type"),
+            config.get("model_type"),
+            *(classes if isinstance(classes, list) else ()),
+        )
+        self.family = family = family_of(names)
+        self.settings = family.defaults | settings | family.derived(settings) | family.fixed
 
     @property
     def dtype(self) -> str:
@@ -131,7 +147,7 @@ class ModelConfig:
     def layer(self, index: int, modality: int = 0) -> LayerConfig:
         settings = self.settings | self._overrides(index)
         by_modality = modality if self._modalities > 1 else None
-        return LayerConfig(index, settings, self.model_type, self._stems, by_modality)
+        return LayerConfig(index, settings, self.family, self._stems, by_modality, self._activation)
 
     def layers(self) -> list[LayerConfig]:
         """Every set of experts in the language model."""
@@ -149,9 +165,9 @@ class ModelConfig:
 
     def towers(self) -> list["ModelConfig"]:
         """The other parts of a multimodal model, some of which have experts of their own."""
-        shared = {"dtype": self.dtype}
+        shared = {"dtype": self.dtype, "architectures": [self.whole.get("model_type")]}
         return [
-            ModelConfig(self.whole[key] | shared, stems)
+            ModelConfig(self.whole[key] | shared, self._activation, stems)
             for key, stems in _TOWER_LAYERS.items()
             if isinstance(self.whole.get(key), dict)
         ]

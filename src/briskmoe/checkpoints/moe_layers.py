@@ -46,7 +46,7 @@ def _marks(settings: Settings) -> list[bool] | None:
 def _by_rule(settings: Settings, layers: int) -> list[int]:
     start = count(settings, "first_k_dense_replace", "num_dense_layers", "moe_layer_start_index") or 0
     last = None if settings.get("moe_layer_end_index") == -1 else count(settings, "moe_layer_end_index")
-    period = count(settings, "moe_layer_freq", "expert_layer_period") or 1
+    period = count(settings, "moe_layer_freq", "expert_layer_period", "route_every_n") or 1
     offset = count(settings, "expert_layer_offset") or 0
     step = count(settings, "decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval") or 1
     dense = _list(settings, "mlp_only_layers")

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _ROLES = {
-    **dict.fromkeys(("gate_up_proj", "input_linear", "w13", "fc1"), "gate_up"),
+    **dict.fromkeys(("gate_up_proj", "input_linear", "w13", "fc1", "linear_fc1", "fc"), "gate_up"),
     **dict.fromkeys(("gate_proj", "w1"), "gate"),
     **dict.fromkeys(("up_proj", "w3", "v1"), "up"),
-    **dict.fromkeys(("down_proj", "output_linear", "w2", "fc2"), "down"),
+    **dict.fromkeys(("down_proj", "output_linear", "w2", "fc2", "linear_fc2", "proj"), "down"),
 }
 # Most models call the module "experts". Step, Granite and JetMoE keep the stacks in the block itself.
 _EXPERT_TENSOR = re.compile(
     r"(?P<module>(?:.*\.)?(?:layers|blocks)\.(?P<layer>\d+)\.(?:"
-    r"(?:.+\.)?experts(?:\.mlp)?"
+    r"(?:.+\.)?experts(?:\.mlp|\.local_experts)?"
     r"|moe(?=\.(?:gate_up|gate|up|down)_proj)"
     r"|(?:block_sparse_moe|mlp)(?=\.(?:in|out)put_linear)"
     r"))\.(?!e_score_correction_bias$).+"  # Laguna keeps its router's bias there

@@ -1,12 +1,14 @@
 """Each distinct layer and shard that the loader would make of a model, for tune, prebuild, bench and info."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from briskmoe.activation import Activation
 from briskmoe.checkpoints.activations import ROUTED_LIMITS, SHARED_LIMITS, limit_of_layer
-from briskmoe.checkpoints.checkpoint import Checkpoint
+from briskmoe.checkpoints.checkpoint import MISTRAL_CONFIG, Checkpoint
 from briskmoe.checkpoints.layer import precision_of, scheme_at
 from briskmoe.checkpoints.layouts import layout_of
 from briskmoe.checkpoints.matrix import read_matrix
@@ -23,21 +25,29 @@ from briskmoe.plans.shape import Shape
 _DOWN = ("down_proj", "w2")
 
 
-def open_config(path: Path) -> Checkpoint:
+def open_config(path: Path, activation: Activation | None = None) -> Checkpoint:
     """`path` is a config's file, its folder or a Hub id."""
     if path.is_dir() or not (path.exists() or path.suffix == ".json"):
-        return Checkpoint(Folder(path) if path.is_dir() else open_source(path.as_posix()))
-    return Checkpoint(Folder(path.parent), path.name)
+        return Checkpoint(Folder(path) if path.is_dir() else open_source(path.as_posix()), CONFIG, activation)
+    return Checkpoint(Folder(path.parent), path.name, activation)
 
 
 def read_shapes(
-    path: Path, *, tp: int = 1, ep: int = 1, fuse_shared: bool = False, format: str | None = None
+    path: Path,
+    *,
+    tp: int = 1,
+    ep: int = 1,
+    fuse_shared: bool = False,
+    format: str | None = None,
+    activation: Activation | None = None,
 ) -> list[Shape]:
-    """`format` replaces the ones that the config names. Nothing but configs is fetched from the Hub."""
-    checkpoint = open_config(path)
+    """`format` and `activation` replace the config's own. Nothing but configs is fetched from the Hub."""
+    checkpoint = open_config(path, activation)
     path = path / CONFIG if path.is_dir() else path
     try:
-        wholes = dict.fromkeys(_whole_layers(checkpoint, fuse_shared, format, path.name == CONFIG))
+        wholes = dict.fromkeys(
+            _whole_layers(checkpoint, fuse_shared, format, path.name in (CONFIG, MISTRAL_CONFIG))
+        )
         return list(
             dict.fromkeys(each for whole, shared in wholes for each in _shards(whole, shared, tp, ep))
         )
@@ -74,7 +84,7 @@ def _declared_scheme(checkpoint: Checkpoint, layer: LayerConfig) -> Scheme:
 
     down = scheme_of(0, *_DOWN)
     # A pattern for a router called "gate" can also match gate_up_proj, in a model that has no such thing.
-    ups = {scheme_of(0, "up_proj", "w3", *fused).format for fused in ((), ("gate_up_proj",))}
+    ups = {scheme_of(0, "up_proj", "w3", *fused).format for fused in ((), ("gate_up_proj", "w13"))}
     formats = {down.format, scheme_of(_required(layer, "experts") - 1, *_DOWN).format}
     if down.format not in ups:
         formats |= ups
@@ -92,13 +102,13 @@ def _stored_schemes(checkpoint: Checkpoint, layers: list[LayerConfig]) -> dict[i
             module = checkpoint.experts_of_layer(layer.index)
             place = layout_of(checkpoint.tensors, module, layer).places_of(0).w1[0]
             scheme = scheme_at(checkpoint, layer, place)
-            matrix = read_matrix(checkpoint.tensors, place, scheme)
+            matrix = read_matrix(checkpoint.tensors, place, scheme).unpadded(layer.hidden or 1)
             if matrix.shape != (layer.size("intermediate"), layer.hidden):
                 break  # they are another model's
             schemes[position] = replace(
                 scheme,
                 format=matrix.format,
-                group=matrix.group,
+                group=matrix.group or matrix.block,
                 zero_points=matrix.zero_point is not None,
                 scale_dtype="" if matrix.scale is None else str(matrix.scale.dtype).removeprefix("torch."),
             )
@@ -106,11 +116,12 @@ def _stored_schemes(checkpoint: Checkpoint, layers: list[LayerConfig]) -> dict[i
 
 
 def _whole_layer(layer: LayerConfig, scheme: Scheme, dtype: str, is_chosen: bool) -> Shape:
+    layer.check_family()
     activation = layer.activation
     hidden = layer.size("latent") or _required(layer, "hidden")
     group, scale_dtype = scheme.group, ""
-    if scheme.format == "int4_group" and not is_chosen:
-        group, scale_dtype = group or hidden, scheme.scale_dtype or dtype
+    if "group_size" in FORMATS[scheme.format].options and not is_chosen:
+        group, scale_dtype = math.gcd(group, hidden), scheme.scale_dtype or dtype
     elif scheme.format == "fp8_block":
         group, scale_dtype = group or DEFAULT_BLOCK, "uint8" if scheme.scale_dtype == "uint8" else ""
     return Shape(
@@ -125,7 +136,7 @@ def _whole_layer(layer: LayerConfig, scheme: Scheme, dtype: str, is_chosen: bool
         activation=activation,
         element="fp16" if (scheme.format, dtype) == ("unquantized", "float16") else "",
         scale_dtype=scale_dtype,
-        bias_dtype=dtype if layer.model_type.has_bias else "",
+        bias_dtype=dtype if layer.family.has_bias else "",
         zero_points=scheme.zero_points,
         weight_on_input=layer.weight_on_input,
         static_scales=scheme.static_scales and "a8" in FORMATS[scheme.format].precisions,

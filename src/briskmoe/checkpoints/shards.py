@@ -1,6 +1,7 @@
 """Which part of a layer a rank holds, and how a matrix is cut to it without changing a value."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -40,9 +41,11 @@ def shard_block(block: int, kept: range, size: int) -> int:
 
 
 def cut(matrix: Matrix, axis: int, kept: range) -> Matrix:
-    """Keeps some rows (axis 0) or columns (axis 1). A block or group that is split becomes smaller ones."""
+    """Keeps some rows (axis 0) or columns (axis 1).
+
+    A block or group that is split, or short, becomes smaller ones.
+    """
     spans = [range(size) for size in matrix.shape]
-    edges = kept.start, kept.stop % matrix.shape[axis]  # the matrix's own end splits nothing
     spans[axis] = kept
     rows, columns = spans
     width = FORMATS[matrix.format].values_per_code
@@ -54,14 +57,15 @@ def cut(matrix: Matrix, axis: int, kept: range) -> Matrix:
         block = shard_block(matrix.block, kept, matrix.shape[axis])
         for side, span in enumerate(spans):
             parts["scale"] = _regroup(parts["scale"], side, span, matrix.block, block)
-        return Matrix(matrix.format, block=block, **parts)
+        return replace(matrix.with_parts(parts), block=block)
+    group = matrix.group or FORMATS[matrix.format].group
+    new_group = math.gcd(group, columns.start, columns.stop)
     for name in ("scale", "zero_point"):
         if name in parts and parts[name].dim() == 2:
             parts[name] = parts[name][rows.start : rows.stop]
-            if axis == 1 and not matrix.format.endswith("_channel"):
-                group = matrix.shape[1] // parts[name].shape[1]
-                parts[name] = _regroup(parts[name], 1, kept, group, math.gcd(group, *edges))
-    return Matrix(matrix.format, block=0, **parts)
+            if FORMATS[matrix.format].scaling == "group":
+                parts[name] = _regroup(parts[name], 1, columns, group, new_group)
+    return replace(matrix.with_parts(parts), group=matrix.group and new_group)
 
 
 def _regroup(scale: torch.Tensor, axis: int, kept: range, group: int, new_group: int) -> torch.Tensor:

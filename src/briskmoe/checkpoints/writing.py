@@ -1,5 +1,6 @@
 """Plain expert tensors as compressed-tensors lays them out: a `Linear` for each projection of each expert."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,6 +17,7 @@ _FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
 _MX = {"strategy": "group", "group_size": MX_GROUP, "scale_dtype": "torch.uint8"}
 _NV = {"strategy": "tensor_group", "group_size": NVFP4_GROUP, "scale_dtype": "torch.float8_e4m3fn"}
 _INT4 = {"type": "int", "num_bits": 4, "symmetric": True}
+_INT8 = _INT4 | {"num_bits": 8}
 # format: its name there, and its weights' settings
 _STANDARD: dict[str, tuple[str, Settings]] = {
     "fp8_tensor": ("float-quantized", _FP8 | {"strategy": "tensor"}),
@@ -26,6 +28,8 @@ _STANDARD: dict[str, tuple[str, Settings]] = {
     "nvfp4": ("nvfp4-pack-quantized", _FP4 | _NV),
     "int4_group": ("pack-quantized", _INT4 | {"strategy": "group"}),
     "int4_channel": ("pack-quantized", _INT4 | {"strategy": "channel"}),
+    "int8_group": ("pack-quantized", _INT8 | {"strategy": "group"}),
+    "int8_channel": ("pack-quantized", _INT8 | {"strategy": "channel"}),
 }
 
 
@@ -36,8 +40,8 @@ def config_group(format: str, precision: str, block: int, plain: Plain) -> Setti
     name, weights = _STANDARD[format]
     if format == "fp8_block":
         weights = weights | {"block_structure": [block, block]}
-    elif format == "int4_group":
-        weights = weights | _int4_groups(plain)
+    elif format in ("int4_group", "int8_group"):
+        weights = weights | _integer_groups(plain, FORMATS[format].values_per_code)
     precision = FORMATS[format].served_precision(precision)
     inputs: Settings | None
     if precision == "a16":
@@ -55,14 +59,19 @@ def config_group(format: str, precision: str, block: int, plain: Plain) -> Setti
     return {"format": name, "weights": weights | {"dynamic": False}, "input_activations": inputs}
 
 
-def _int4_groups(plain: Plain) -> Settings:
-    groups = {2 * plain[name].shape[2] // plain[f"{name}_scale"].shape[2] for name in ("w1", "w2")}
+def _integer_groups(plain: Plain, width: int) -> Settings:
     symmetric = {f"{name}_zero_point" not in plain for name in ("w1", "w2")}
+    if len(symmetric) > 1:
+        raise ValueError("compressed-tensors has no format for zero points in only one projection")
+    group = _common_group(plain, width)
+    return ({"group_size": group} if group else {"strategy": "channel"}) | {"symmetric": symmetric.pop()}
+
+
+def _common_group(plain: Plain, width: int) -> int:
+    """A config has one size for all projections. It is 0 if they differ only because each is a whole row."""
+    groups = {width * plain[name].shape[2] // plain[f"{name}_scale"].shape[2] for name in ("w1", "w2")}
     is_by_row = plain["w1_scale"].shape[2] == plain["w2_scale"].shape[2] == 1
-    if len(symmetric) > 1 or (len(groups) > 1 and not is_by_row):
-        raise ValueError("compressed-tensors has no format for projections whose INT4 groups differ")
-    size = {"group_size": groups.pop()} if len(groups) == 1 else {"strategy": "channel"}
-    return size | {"symmetric": symmetric.pop()}
+    return 0 if is_by_row and len(groups) > 1 else math.gcd(*groups)
 
 
 def quantization_config(groups: Sequence[Settings], ignore: Sequence[str]) -> Settings:
@@ -80,9 +89,14 @@ def expert_tensors(
     format: str, plain: Plain, up_names: Sequence[str], down_name: str
 ) -> dict[str, torch.Tensor]:
     """Copies, named like `0.gate_proj.weight`. `up_names` are those of gate and up, or of up alone."""
-    tensors = {}
+    tensors, width = {}, FORMATS[format].values_per_code
+    group = _common_group(plain, width) if format.endswith("_group") else 0
     for stack, names, static in (("w1", up_names, "input_scale"), ("w2", [down_name], "intermediate_scale")):
         parts = {key.removeprefix(stack): value for key, value in plain.items() if key.startswith(stack)}
+        for key in parts.keys() & {"_scale", "_zero_point"} if group else ():
+            parts[key] = parts[key].repeat_interleave(
+                width * parts[""].shape[2] // group // parts[key].shape[2], 2
+            )
         if "_global_scale" in parts:
             parts["_global_scale"] = _reciprocal(parts["_global_scale"])
         for expert in range(len(plain[stack])):
@@ -97,18 +111,26 @@ def expert_tensors(
 def _linear(format: str, parts: Plain) -> dict[str, torch.Tensor]:
     codes, scale = parts[""], parts["_scale"]
     stored = {"weight_scale": decode_scale(scale) if format == "fp8_block" else scale}
-    if format.startswith("int4"):
-        shape = torch.tensor([len(codes), 2 * codes.shape[1]], device=codes.device)
-        stored |= {"weight_packed": codes.view(torch.int32), "weight_shape": shape}
+    width = FORMATS[format].values_per_code
+    if format.startswith("int"):
+        shape = torch.tensor([len(codes), width * codes.shape[1]], device=codes.device)
+        stored |= {"weight_packed": _words(codes), "weight_shape": shape}
     else:
-        stored["weight" if FORMATS[format].values_per_code == 1 else "weight_packed"] = codes
+        stored["weight" if width == 1 else "weight_packed"] = codes
     if "_zero_point" in parts:  # packed along the rows
-        stored["weight_zero_point"] = pack_nibbles(parts["_zero_point"].T).contiguous().view(torch.int32).T
+        zeros = parts["_zero_point"].T
+        stored["weight_zero_point"] = _words(pack_nibbles(zeros) if width == 2 else zeros).T
     if "_global_scale" in parts:
         stored["weight_global_scale"] = parts["_global_scale"]
     if "_bias" in parts:
         stored["bias"] = parts["_bias"]
     return stored
+
+
+def _words(codes: torch.Tensor) -> torch.Tensor:
+    """They hold unsigned values."""
+    unsigned = codes.view(torch.uint8) ^ 0x80 if codes.dtype == torch.int8 else codes
+    return unsigned.contiguous().view(torch.int32)
 
 
 def _reciprocal(scale: torch.Tensor) -> torch.Tensor:

@@ -147,11 +147,12 @@ def _checkpoint_subjects(
 ) -> list[Subject]:
     if stray := given_flags(args, "hidden", "intermediate", "experts", "format", "fuse_shared"):
         raise ValueError(f"{stray}: got it with --checkpoint, whose weights are timed as they are")
-    checkpoint, tp, ep = Checkpoint(open_source(args.checkpoint, args.revision)), args.tp or 1, args.ep or 1
+    source = open_source(args.checkpoint, args.revision)
+    checkpoint, tp, ep = Checkpoint(source, activation=args.activation), args.tp or 1, args.ep or 1
     layers = (module.layer for module in checkpoint.experts_modules if not module.is_aside)
     layer = min(layers, default=0) if args.layer is None else args.layer
     module, config = checkpoint.experts_of_layer(layer), checkpoint.config.layer(layer)
-    arguments = read_shard(checkpoint, module, config, config.activation, (0, tp), (0, ep))
+    arguments = read_shard(checkpoint, module, config, (0, tp), (0, ep))
     experts = Experts.from_quantized(**arguments, device=device)
     top_k = args.top_k or config.size("top_k")
     if top_k is None:

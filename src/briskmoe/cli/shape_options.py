@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from briskmoe.activation import NAMES, Activation
 from briskmoe.checkpoints.shapes import read_shapes
 from briskmoe.checks.arguments import MAX_WIDTH
 from briskmoe.formats.format import PRECISIONS
@@ -56,6 +57,7 @@ def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -
     add("--tp", type=whole_number(1024), metavar="N", help="with --config: tensor-parallel size")
     add("--ep", type=whole_number(4096), metavar="N", help="with --config: expert-parallel size")
     add("--format", choices=FORMATS, metavar="FORMAT", help="in place of each layer's own")
+    add("--activation", type=Activation, metavar="NAME", help=f"with --config: one of {', '.join(NAMES)}")
     add("--fuse-shared", action="store_true", help="with --config: shared experts are among the routed ones")
     add("--precision", nargs="+", choices=PRECISIONS, help="in place of each layer's own")
     add("--atomic", action="store_true", help="also cover calls with deterministic=False")
@@ -97,14 +99,19 @@ def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
             merged.add(shape, tuple(buckets))
     if args.config:
         shapes = read_shapes(
-            args.config, tp=args.tp or 1, ep=args.ep or 1, fuse_shared=args.fuse_shared, format=args.format
+            args.config,
+            tp=args.tp or 1,
+            ep=args.ep or 1,
+            fuse_shared=args.fuse_shared,
+            format=args.format,
+            activation=args.activation,
         )
         folder = (
             args.config.parent if args.config.suffix == ".json" and not args.config.is_dir() else args.config
         )
         for shape in shapes:
             lists.setdefault(f"{folder.resolve().name}-{shape.format}", ShapeList()).add(shape)
-    elif stray := given_flags(args, "tp", "ep", "fuse_shared"):
+    elif stray := given_flags(args, "tp", "ep", "fuse_shared", "activation"):
         raise ValueError(f"{stray}: got it without --config; expected it only with that")
     return {name: _overridden(shapes, args) for name, shapes in lists.items()}
 

@@ -65,7 +65,7 @@ def check_stack(
     scale = check_scale_values(f"{name}_scale", scale, format)
     scale = _check_scale_shape(f"{name}_scale", scale, stack)
     if zero_point is not None:
-        zero_point = _check_zero_point(f"{name}_zero_point", zero_point, scale)
+        zero_point = _check_zero_point(f"{name}_zero_point", zero_point, scale, codes.dtype)
     if format.has_global_scale:
         global_scale = _check_global_scale(f"{name}_global_scale", global_scale, stack)
     return replace(stack, scale=scale, zero_point=zero_point, global_scale=global_scale)
@@ -142,9 +142,9 @@ def _check_global_scale(name: str, scale: object, stack: WeightStack) -> torch.T
     return _check_per_matrix(name, checked, stack)
 
 
-def _check_zero_point(name: str, zero_point: object, scale: torch.Tensor) -> torch.Tensor:
-    checked = check_tensor(name, zero_point, [torch.uint8])
+def _check_zero_point(name: str, zero_point: object, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    checked = check_tensor(name, zero_point, [dtype])
     check_shape(name, checked, tuple(scale.shape), note="like the scales")
-    if not checked.is_meta and (largest := int(checked.max())) > 15:
+    if dtype == torch.uint8 and not checked.is_meta and (largest := int(checked.max())) > 15:
         raise ValueError(f"{name}: got a value of {largest}; expected 0 to 15, one to a byte")
     return checked

@@ -23,12 +23,11 @@ def dequantize(stack: WeightStack) -> torch.Tensor:
 def _decode(stack: WeightStack) -> torch.Tensor:
     if stack.element == "e2m1":
         return decode_e2m1(stack.codes)
-    if stack.element != "int4":
-        return stack.codes.float()
-    nibbles = unpack_nibbles(stack.codes).float()
+    is_int4 = stack.element == "int4"
+    values = (unpack_nibbles(stack.codes) if is_int4 else stack.codes).float()
     if stack.zero_point is None:
-        return nibbles - INT4_ZERO
-    groups = nibbles.unflatten(-1, (stack.zero_point.shape[-1], -1))
+        return values - INT4_ZERO if is_int4 else values
+    groups = values.unflatten(-1, (stack.zero_point.shape[-1], -1))
     return (groups - stack.zero_point.unsqueeze(-1)).flatten(-2)
 
 

@@ -17,8 +17,9 @@ ELEMENT_DTYPES = {
     "e4m3fnuz": (torch.float8_e4m3fnuz,),
     "e2m1": (torch.uint8, torch.float4_e2m1fn_x2),
     "int4": (torch.uint8,),
+    "int8": (torch.int8,),
 }
-ELEMENT_BITS = {"bf16": 16, "fp16": 16, "e4m3fn": 8, "e4m3fnuz": 8, "e2m1": 4, "int4": 4}
+ELEMENT_BITS = {"bf16": 16, "fp16": 16, "e4m3fn": 8, "e4m3fnuz": 8, "e2m1": 4, "int4": 4, "int8": 8}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,6 +54,10 @@ class Format:
         return 2 if self.bits == 4 else 1
 
     @property
+    def is_integer(self) -> bool:
+        return self.elements[0].startswith("int")
+
+    @property
     def is_mx(self) -> bool:
         return self.scale_dtypes == ("uint8",)
 
@@ -66,7 +71,7 @@ class Format:
 
     @property
     def default_precision(self) -> str:
-        return "a8" if self.bits == 8 else "a16"
+        return self.served_precision("a8") if self.bits == 8 else "a16"
 
     def served_precision(self, precision: str) -> str:
         """`precision`, raised to the lowest that this format's GEMMs can take."""

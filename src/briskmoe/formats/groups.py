@@ -26,7 +26,7 @@ BLOCK_SIZES = (32, 64, 128)
 DEFAULT_BLOCK = 128
 SCALE_ROUNDINGS = ("up", "even")
 _INT4_MAX = 7
-_NIBBLE_MAX = 15
+_INT8_MAX = 127
 _SMALLEST_INT4_RANGE = 1e-6
 
 Quantized = tuple[torch.Tensor, torch.Tensor]
@@ -137,11 +137,31 @@ def quantize_int4_groups(
         groups = _split(values, group)
         scale = divide(_peak(groups).clamp_min(_SMALLEST_INT4_RANGE), _INT4_MAX)
         return _encode_int4((groups / scale).round().flatten(-2)), scale.squeeze(-1)
+    nibbles, scale, zero_point = _quantize_unsigned(values, group, 15)
+    return pack_nibbles(nibbles), scale, zero_point
+
+
+def quantize_int8(
+    values: torch.Tensor, group: int | None = None, zero_points: bool = False
+) -> tuple[torch.Tensor, ...]:
+    """As `quantize_int4_groups`, in int8. With no `group`, a row has one scale."""
+    if zero_points:
+        codes, scale, zero_point = _quantize_unsigned(values, group, 255)
+        return (codes ^ 0x80).view(torch.int8), scale, (zero_point ^ 0x80).view(torch.int8)
+    groups = _split(values.float(), group)
+    scale = divide(_peak(groups), _INT8_MAX).to(values.dtype)
+    scale = scale.masked_fill(scale == 0, 1)
+    codes = (groups / scale).round().clamp(-_INT8_MAX, _INT8_MAX).to(torch.int8)
+    return codes.flatten(-2), scale.squeeze(-1)
+
+
+def _quantize_unsigned(values: torch.Tensor, group: int | None, largest: int) -> tuple[torch.Tensor, ...]:
+    """Codes and zero points from 0 to `largest`."""
     groups = _split(values.float(), group)
     low = groups.amin(-1, keepdim=True).clamp_max(0)
     high = groups.amax(-1, keepdim=True).clamp_min(0)
-    step = divide(high, _NIBBLE_MAX) - divide(low, _NIBBLE_MAX)  # high - low could overflow
+    step = divide(high, largest) - divide(low, largest)  # high - low could overflow
     scale = step.clamp_min(_SMALLEST_INT4_RANGE / _INT4_MAX).to(values.dtype)
-    zero_point = (-low / scale).round().clamp(0, _NIBBLE_MAX)
-    nibbles = ((groups / scale).round() + zero_point).clamp(0, _NIBBLE_MAX).to(torch.uint8)
-    return pack_nibbles(nibbles.flatten(-2)), scale.squeeze(-1), zero_point.squeeze(-1).to(torch.uint8)
+    zero_point = (-low / scale).round().clamp(0, largest)
+    codes = ((groups / scale).round() + zero_point).clamp(0, largest).to(torch.uint8)
+    return codes.flatten(-2), scale.squeeze(-1), zero_point.squeeze(-1).to(torch.uint8)

@@ -31,6 +31,11 @@ FORMATS = {format.name: format for format in (
            ("group_size", "zero_points"), group=32),
     Format("int4_channel", ("int4",), "row", _FLOATS,
            lambda w, how, gated: groups.quantize_int4_rows(w, how.truncate), ("truncate",)),
+    Format("int8_group", ("int8",), "group", ("bfloat16", "float16", "float32"),
+           lambda w, how, gated: groups.quantize_int8(w, how.group_size or 32, how.zero_points),
+           ("group_size", "zero_points"), ("a16",), group=32),
+    Format("int8_channel", ("int8",), "row", _FLOATS,
+           lambda w, how, gated: groups.quantize_int8(w.float()), precisions=("a16",)),
 )}
 # fmt: on
 LINEAR_FORMATS = ("fp8_channel", "fp8_block")

@@ -18,7 +18,7 @@ class WeightStack:
     format: Format
     codes: torch.Tensor
     scale: torch.Tensor | None = None
-    zero_point: torch.Tensor | None = None  # int4_group: uint8 from 0 to 15, shaped like scale
+    zero_point: torch.Tensor | None = None  # shaped like scale; int8, or for INT4 uint8 from 0 to 15
     global_scale: torch.Tensor | None = None  # nvfp4: float32 [E, 1], or [E, 2] for gate and up
     block: int = 0  # fp8_block: the side of a block; gate and up each start one
     gated: bool = False  # the first N/2 rows are the gate, the rest are up

@@ -60,7 +60,8 @@ def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -
         scale = scale.view(getattr(torch, spec.scale_dtype))
     global_scale = whole_scale if spec.format.has_global_scale else None
     block = spec.group if spec.format.has_blocks else 0
-    return WeightStack(spec.format, codes, scale, plain.zero_point, global_scale, block, spec.gated)
+    zero_point = None if plain.zero_point is None else plain.zero_point.view(codes.dtype)
+    return WeightStack(spec.format, codes, scale, zero_point, global_scale, block, spec.gated)
 
 
 def _spec_of(stack: WeightStack, layout: str, bias: torch.Tensor | None) -> StackSpec:
@@ -90,7 +91,7 @@ def _spec_of(stack: WeightStack, layout: str, bias: torch.Tensor | None) -> Stac
 
 
 def _plain(spec: StackSpec, stack: WeightStack, experts: slice, device: torch.device) -> PackedStack:
-    """Some experts in their given order, with each scale sorted into its role and 8-bit floats as bytes."""
+    """Some experts in their given order, with each scale sorted into its role and 8-bit values as bytes."""
 
     def take(tensor: torch.Tensor) -> torch.Tensor:
         part = tensor.detach()[experts]

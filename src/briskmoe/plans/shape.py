@@ -57,7 +57,7 @@ class Shape:
     top_k: int = 1
     precision: str = ""
     kind: str = MOE
-    group: int = 0  # int4_group: columns to a scale; fp8_block: the side of a block
+    group: int = 0  # integer groups: columns to a scale; fp8_block: the side of a block
     gated: bool = True
     atomic: bool = False
     expert_ranks: int = 1  # that share the experts behind an expert map; `experts` counts the local ones

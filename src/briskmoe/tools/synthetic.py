@@ -20,7 +20,13 @@ from briskmoe.specs import BlockSpec, CallSpec, LayerSpec, RoutingRule, target_o
 
 Device = torch.device | str
 
-_CODE_SPREAD = {"e4m3fn": 50.0, "e4m3fnuz": 50.0, "e2m1": 3.0, "int4": 4.6}  # standard deviations
+_CODE_SPREAD = {
+    "e4m3fn": 50.0,
+    "e4m3fnuz": 50.0,
+    "e2m1": 3.0,
+    "int4": 4.6,
+    "int8": 30.0,
+}  # standard deviations
 _ELEMENTS_AT_ONCE = 1 << 26
 _STATIC_SCALE = 0.25  # leaves FP8 room for the largest activation that these layers produce
 
@@ -125,7 +131,7 @@ def _stack(shape: Shape, rows: int, columns: int, gated: bool, device: Device) -
     if shape.scale_dtype == "uint8":
         scale = scale.log2().round() + 127
     if shape.zero_points:
-        zero_point = torch.randint(6, 10, scale.shape, dtype=torch.uint8, device=device)
+        zero_point = torch.randint(6, 10, scale.shape, dtype=dtype, device=device)
     scale = scale.to(getattr(torch, shape.scale_dtype))
     return WeightStack(format, codes, scale, zero_point, global_scale, group * format.has_blocks, gated)
 

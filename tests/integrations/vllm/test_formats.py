@@ -1,6 +1,5 @@
 """Each quantization method's checkpoints are loaded by vLLM, packed unchanged, and saved as they were."""
 
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -14,6 +13,7 @@ from briskmoe.integrations.vllm import _kernel
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
+from support.checkpoint_writers import MAKERS
 from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import tiny_model
 
@@ -94,9 +94,11 @@ def test_files_from_compressed_tensors(preset, weights, tmp_path):
         assert_served(written.save(tmp_path), Experts.from_checkpoint(tmp_path, 0))
 
 
-@pytest.mark.parametrize("name", ["quark_ptpc", "quark_mxfp4", "modelopt_nvfp4", "transformers_fp8_block"])
+@pytest.mark.parametrize(
+    "name", ["quark_fp8_channel", "quark_mxfp4", "modelopt_nvfp4", "transformers_fp8_block"]
+)
 def test_files_from_other_quantizers(name, test_data):
-    folder = (Path(__file__).parents[2] if name == "quark_ptpc" else test_data) / "checkpoints" / name
+    folder = (MAKERS if name == "quark_fp8_channel" else test_data / "checkpoints") / name
     with vllm.configured(model_config=vllm.model_config(folder)):
         assert_served(folder, Experts.from_checkpoint(folder, 0))
 

@@ -60,8 +60,10 @@ def matrix(stack, expert):
             return table[block_row][:, column // stack.block]
         return table[row * table.shape[0] // rows][:, column * table.shape[1] // columns]
 
-    if stack.format.name.startswith("int4"):
-        values -= 8 if stack.zero_point is None else spread(stack.zero_point[expert])
+    if stack.zero_point is not None:
+        values -= spread(stack.zero_point[expert])
+    elif stack.format.name.startswith("int4"):
+        values -= 8
     for scale in (stack.scale, stack.global_scale):
         if scale is not None:
             factors = scale[expert].float().double()

@@ -33,7 +33,7 @@ from briskmoe.formats.registry import FORMATS
 from briskmoe.kernels.operands import Batch, Layer
 from briskmoe.specs import CallSpec, LayerSpec
 
-_PER_TOKEN = ("fp8_channel", "int4_channel")
+_PER_TOKEN = ("fp8_channel", "int4_channel", "int8_channel")
 
 
 class Tensors(NamedTuple):
@@ -152,6 +152,7 @@ def _input(
     types = (
         HALVES if format in ("unquantized", "int4_group") else (*HALVES, *FP8, *FP4 * (FORMATS[format].is_mx))
     )
+    types = (*HALVES, torch.int8) if format == "int8_channel" else types
     x = check_tensor("hidden_states", given.hidden_states, types, device)
     shape = (tokens, hidden // 2 if x.dtype in FP4 else hidden)
     if x.shape != shape:
@@ -162,6 +163,8 @@ def _input(
         return x, None, ()
     groups = 1 if format in _PER_TOKEN else hidden // (MX_GROUP if FORMATS[format].is_mx else DEFAULT_BLOCK)
     scale = reshaped("a1_scale", check_tensor("a1_scale", a1_scale, (*FLOATS, *E8M0), device), tokens, groups)
+    if x.dtype == torch.int8:
+        return (x * scale.float()).bfloat16(), None, ()
     return (x, scale, ()) if x.dtype in FP8 else (_from_mxfp4(x, scale), None, ())
 
 

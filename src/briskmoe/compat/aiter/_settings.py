@@ -78,7 +78,7 @@ def read_settings(
         1.0 if linear_beta is None or name != "situv2" else _positive("linear_beta", linear_beta),
         bool(doweight_stage1),
     )
-    if quant_dtype_a is None:
+    if quant_dtype_a is None or (format, quant_dtype_a) == ("int8_channel", torch.int8):  # 16 bits serve
         return settings
     precision = _PRECISIONS.get(quant_dtype_a)
     if precision is None or (format != "mxfp4" and precision != precision_of(settings, 0)):

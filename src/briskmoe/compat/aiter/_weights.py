@@ -22,7 +22,8 @@ _FORMATS: dict[QuantType, dict[torch.dtype, str]] = {
     QuantType.No: dict.fromkeys(HALVES, "unquantized"),
     QuantType.per_Tensor: dict.fromkeys(FP8, "fp8_tensor"),
     QuantType.per_Token: dict.fromkeys(FP8, "fp8_channel")
-    | dict.fromkeys((torch.uint32, torch.int32), "int4_channel"),
+    | dict.fromkeys((torch.uint32, torch.int32), "int4_channel")
+    | {torch.int8: "int8_channel"},
     QuantType.per_1x32: dict.fromkeys(FP4, "mxfp4") | dict.fromkeys(FP8, "mxfp8") | {i4x2: "int4_group"},
     QuantType.per_1x128: _BLOCK_FORMATS,
     QuantType.per_128x128: _BLOCK_FORMATS,
@@ -53,7 +54,9 @@ def format_of(w1: torch.Tensor, quant_type: QuantType) -> str:
         raise NotImplementedError(f"quant_type: briskmoe does not support {quant_type}")
     if not isinstance(w1, torch.Tensor) or w1.dtype not in formats:
         if getattr(w1, "dtype", None) == torch.int8:
-            raise NotImplementedError("w1: briskmoe does not support INT8 weights; INT4 must come packed")
+            raise NotImplementedError(
+                "w1: briskmoe supports INT8 weights only with per_Token; INT4 must come packed"
+            )
         check_tensor(f"w1 with {quant_type}", w1, formats)
     return formats[w1.dtype]
 
@@ -126,7 +129,7 @@ def _plain_scale(
     match format:
         case "fp8_tensor":
             return reshaped(name, scale, experts, 1)
-        case "fp8_channel" | "int4_channel":
+        case "fp8_channel" | "int4_channel" | "int8_channel":
             return reshaped(name, scale, experts, rows, 1)
         case "fp8_block":
             return reshaped(name, scale, experts, rows // DEFAULT_BLOCK, columns // DEFAULT_BLOCK)

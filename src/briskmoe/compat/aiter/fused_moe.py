@@ -19,7 +19,7 @@ from briskmoe.experts import Experts
 
 __all__ = ["fused_moe", "fused_topk", "moe_sorting", "to_experts"]
 
-_INPUTS = (*HALVES, *FP8, *FP4)
+_INPUTS = (*HALVES, *FP8, *FP4, torch.int8)
 
 
 def fused_moe(

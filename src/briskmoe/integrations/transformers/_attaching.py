@@ -1,6 +1,7 @@
 """Has transformers load all of a model but its experts, and then gives it those, packed."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class ExpertsRemover(HfQuantizer):
         module: ExpertsModule = self.unloaded[name]
         count, hidden, width = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
         config = checkpoint.config.layer(stored.layer).resized(count, hidden, is_aside=stored.is_aside)
-        arguments = read_shard(checkpoint, stored, config, check_module(module))
+        arguments = read_shard(checkpoint, stored, replace(config, given_activation=check_module(module)))
         arguments.update(precision=precision or arguments["precision"], device=device)
         experts = Experts._build(arguments)
         got = experts.num_experts, experts.hidden_size, experts.intermediate_size, experts.gated

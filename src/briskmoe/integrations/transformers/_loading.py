@@ -18,6 +18,7 @@ from briskmoe.experts import Experts
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.integrations.transformers._attaching import ExpertsRemover, Stored
 from briskmoe.integrations.transformers._backend import NAME, drop_weights
+from briskmoe.integrations.transformers._exaone import add_clamps
 from briskmoe.integrations.transformers._matching import stored_experts
 from briskmoe.integrations.transformers._modules import experts_modules, pack_module
 from briskmoe.integrations.transformers._saving import forget_quantization, make_savable
@@ -41,6 +42,7 @@ class _PackedConfig(QuantizationConfigMixin):
 @register_quantizer(NAME)
 class _Remover(ExpertsRemover):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **unused: Any) -> None:
+        add_clamps(model)
         self.remove_experts(model, self.quantization_config.checkpoint, self.quantization_config.stored)
 
 
@@ -68,7 +70,7 @@ def load_model(
         skeleton = model_class(copy.deepcopy(config))
     stored = stored_experts(skeleton, checkpoint)
 
-    model = _load_the_rest(checkpoint, model_class, config, stored, dtype).to(device)
+    model = _load_the_rest(checkpoint, skeleton, config, stored, dtype).to(device)
     read: dict[str, Experts] = {}  # tied modules share theirs
     for name, module in logging.tqdm(experts_modules(model).items(), desc="Loading experts"):
         if name not in stored:
@@ -118,17 +120,17 @@ def _is_model_class(thing: object) -> bool:
 
 def _load_the_rest(
     checkpoint: Checkpoint,
-    model_class: type[PreTrainedModel],
+    skeleton: PreTrainedModel,
     config: PreTrainedConfig,
     stored: Stored,
     dtype: torch.dtype,
 ) -> PreTrainedModel:
     """The model, with no weights in the experts modules that `stored` names."""
     ours = {name for module in stored.values() for name in module.tensor_names}
-    model, report = model_class.from_pretrained(
+    model, report = type(skeleton).from_pretrained(
         None,
         config=config,
-        state_dict=lazy_state_dict(checkpoint, checkpoint.tensors.file_of.keys() - ours, dtype),
+        state_dict=lazy_state_dict(checkpoint, checkpoint.tensors.file_of.keys() - ours, dtype, skeleton),
         dtype=dtype,
         quantization_config=_PackedConfig(checkpoint, stored),
         experts_implementation=NAME,

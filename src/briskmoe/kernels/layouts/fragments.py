@@ -18,7 +18,7 @@ from briskmoe.specs import Feature, StackSpec
 NAME = "fragments"
 STEP = 128  # columns; the codes are padded to a whole number of steps
 LARGEST_EXPONENT = 254  # what a row's largest e8m0 scale becomes
-INT4_SHORTFALL = 40  # decoded INT4 weights are too small by this power of two
+INTEGER_SHORTFALL = 40  # decoded integer weights are too small by this power of two
 FP8_SPAN = 11  # e2m1 × 2^-n is an e4m3 number up to this n
 _MXFP8_SPAN = 15  # the exponents of e4m3
 _LEAST_FOLDED_PEAK = 0x48  # 4.0, beside which the 2^-7 that folding can take is a bf16's rounding
@@ -30,6 +30,7 @@ _COLUMN_ORDER = {
     8: ((4, 4, 2), (0, 1, 4, 3, 5, 7, 2, 6)),  # (q, byte, word)
     4: ((2, 4, 4, 2), (0, 1, 4, 3, 6, 5, 2, 8, 7)),  # (group, q, nibble, half of the word)
 }
+_INT8_ORDER = (4, 2, 4), (0, 1, 4, 3, 5, 6, 2, 7)  # (q, word, byte), so that one word holds both of a pair
 
 
 def accepts(spec: StackSpec, features: Feature) -> bool:
@@ -60,16 +61,16 @@ def scale_words(spec: StackSpec) -> int:
 
 def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
     codes = unpack_nibbles(plain.codes) if spec.bits == 4 else plain.codes
-    codes = _into_fragments(spec, F.pad(codes, (0, -spec.columns % STEP)))
-    split, order = _COLUMN_ORDER[spec.bits]
+    codes = _into_fragments(spec, _flip_int8(spec, F.pad(codes, (0, -spec.columns % STEP))))
+    split, order = _column_order(spec)
     codes = codes.unflatten(4, (-1, *split)).permute(order).flatten(2)
     codes = pack_nibbles(codes) if spec.bits == 4 else codes
     codes = codes.view(torch.int32).unflatten(2, (-1, 128))
     if plain.group_scale is None:
         return plain._replace(codes=codes)
-    given = (
-        plain.group_scale if plain.zero_point is None else _with_offsets(plain.group_scale, plain.zero_point)
-    )
+    given = plain.group_scale
+    if plain.zero_point is not None:
+        given = _with_offsets(given, _flip_int8(spec, plain.zero_point))
     row_scale, relative = _factor(spec, _for_each_row_and_step(spec, given))
     scales = _into_fragments(spec, relative).unflatten(4, (steps_of(spec), -1))
     scales = scales[:, :, :, :1] if spec.format.has_blocks else scales
@@ -80,11 +81,11 @@ def pack(spec: StackSpec, plain: PackedStack) -> PackedStack:
 def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
     codes = packed.codes.flatten(2).view(torch.int16 if spec.bits == 16 else torch.uint8)
     codes = unpack_nibbles(codes) if spec.bits == 4 else codes
-    split, order = _COLUMN_ORDER[spec.bits]
+    split, order = _column_order(spec)
     sizes = (*codes.shape[:2], 2, 8, -1, *split)
     codes = codes.reshape([sizes[axis] for axis in order])
     codes = codes.permute([order.index(axis) for axis in range(len(order))]).flatten(4)
-    codes = _out_of_fragments(spec, codes)[..., : spec.columns].contiguous()
+    codes = _flip_int8(spec, _out_of_fragments(spec, codes)[..., : spec.columns]).contiguous()
     codes = pack_nibbles(codes) if spec.bits == 4 else codes
     if packed.group_scale is None:
         return packed._replace(codes=codes)
@@ -99,8 +100,8 @@ def unpack(spec: StackSpec, packed: PackedStack) -> PackedStack:
     scales = scales.unflatten(1, (-1, spec.outputs))[:, :, :: spec.group_rows].flatten(1, 2)
     if spec.zero_points:
         scales, offsets = scales[..., None].contiguous().view(torch.int16).unbind(-1)
-        zero_point = (offsets.view(torch.bfloat16) * -(2.0**INT4_SHORTFALL)).to(torch.uint8)
-        return PackedStack(codes, None, scales.contiguous().view(dtype), zero_point, None)
+        zero_point = (offsets.view(torch.bfloat16) * -(2.0**INTEGER_SHORTFALL)).to(torch.uint8)
+        return PackedStack(codes, None, scales.contiguous().view(dtype), _flip_int8(spec, zero_point), None)
     return PackedStack(
         codes, packed.row_scale if spec.format.has_global_scale else None, scales.contiguous(), None, None
     )
@@ -134,6 +135,15 @@ def folds_to_fp8(spec: StackSpec, plain: PackedStack) -> bool:
     return bool((is_zero | (relative >= LARGEST_EXPONENT - FP8_SPAN)).all())
 
 
+def _column_order(spec: StackSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _INT8_ORDER if spec.element == "int8" else _COLUMN_ORDER[spec.bits]
+
+
+def _flip_int8(spec: StackSpec, values: torch.Tensor) -> torch.Tensor:
+    """Between two's complement and an offset of 128, which decodes as INT4's offset of 8 does."""
+    return values ^ 0x80 if spec.element == "int8" else values
+
+
 def _into_fragments(spec: StackSpec, matrix: torch.Tensor) -> torch.Tensor:
     """[E, N, C] as [E, fragments, half, g, C]. In two fragments, a lane's rows give adjacent outputs."""
     if spec.gated:
@@ -157,13 +167,13 @@ def _for_each_row_and_step(spec: StackSpec, scales: torch.Tensor) -> torch.Tenso
 
 def _with_offsets(scales: torch.Tensor, zero_points: torch.Tensor) -> torch.Tensor:
     """A word for each group: its 16-bit scale, then its zero point as a bf16 to add to decoded codes."""
-    offsets = zero_points.bfloat16() * -(2.0**-INT4_SHORTFALL)
+    offsets = zero_points.bfloat16() * -(2.0**-INTEGER_SHORTFALL)
     return torch.stack((scales.view(torch.int16), offsets.view(torch.int16)), -1).view(torch.int32)[..., 0]
 
 
 def _factor(spec: StackSpec, scales: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor]:
     """A power of two for each row, and the scales relative to it."""
-    if spec.element == "int4" or spec.format.has_global_scale:
+    if spec.format.is_integer or spec.format.has_global_scale:
         return None, scales
     if spec.scale_dtype == "uint8":
         top = scales.amax(2, keepdim=True).int().clamp_min(1)

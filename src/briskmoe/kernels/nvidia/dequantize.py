@@ -12,7 +12,7 @@ from briskmoe.specs import StackSpec
 
 _LARGEST_EXPONENT = gl.constexpr(fragments.LARGEST_EXPONENT)
 _LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
-_INT4_SHORTFALL = gl.constexpr(fragments.INT4_SHORTFALL)
+_INTEGER_SHORTFALL = gl.constexpr(fragments.INTEGER_SHORTFALL)
 scale_words = gluon.constexpr_function(fragments.scale_words)
 
 
@@ -24,15 +24,17 @@ def result_factor(stack: StackSpec, precision: str) -> float:
         return 2.0**8
     if stack.element == "e2m1":
         return 2.0**-6 if precision == "a8" else 0.5
-    if stack.element == "int4" and precision == "a16":
-        return 2.0**_INT4_SHORTFALL.value
+    if stack.format.is_integer and precision == "a16":
+        return 2.0**_INTEGER_SHORTFALL.value
     return encoding * (2.0**-7 if stack.format.is_mx and precision == "a16" else 1.0)
 
 
 @gluon.constexpr_function
 def _shortfall(stack: StackSpec) -> int:
     """A code's bits become the lowest of a bf16, which is then too small by this power of two."""
-    return {"bf16": 0, "fp16": 0, "e2m1": 126, "int4": _INT4_SHORTFALL.value}.get(stack.element, 120)
+    if stack.format.is_integer:
+        return _INTEGER_SHORTFALL.value
+    return {"bf16": 0, "fp16": 0, "e2m1": 126}.get(stack.element, 120)
 
 
 @gluon.constexpr_function
@@ -46,7 +48,7 @@ def boosted_factor(stack: StackSpec) -> float:
     """Brings those products, times their `late_scale`, to the size of products with `to_bf16`."""
     if stack.must_scale_weights:
         return 1.0
-    is_made_up = stack.format.is_mx or stack.element == "int4"  # by the scales, or by `result_factor`
+    is_made_up = stack.format.is_mx or stack.format.is_integer  # by the scales, or by `result_factor`
     return 2.0 ** ((0 if is_made_up else _shortfall(stack)) - activation_boost(stack))
 
 
@@ -97,19 +99,31 @@ def _scale_pair(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK
 
 
 @gluon.jit
-def _nibble_pair(word: gl.tensor, PAIR: gl.constexpr) -> gl.tensor:
-    """Two codes as subnormal bf16. A nibble in the lowest byte then needs no shift."""
-    return (word >> PAIR // 2 * 8) & 0x000F000F << PAIR % 2 * 4
+def _code_pair(words: gl.tuple, PAIR: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
+    """Two unsigned codes as the bits of two bf16. Up to 255, bits n stand for n × 2^-133."""
+    if STACK.bits == 8:
+        pair = ptx.pick_bytes(words[PAIR // 2 * 2 + HALF], 0, 0x4140 + 0x0202 * (PAIR % 2))
+    else:  # a nibble in the lowest byte needs no shift
+        pair = (words[HALF] >> PAIR // 2 * 8) & 0x000F000F << PAIR % 2 * 4
+    return pair
+
+
+@gluon.constexpr_function
+def _slope(stack: StackSpec, pair: int) -> int:
+    """Two bf16 that take a `_code_pair` to its codes, less their shortfall."""
+    return (127 + 133 - (stack.bits == 4) * (pair % 2 * 4) - fragments.INTEGER_SHORTFALL) * 0x00800080
 
 
 @gluon.jit
-def _scale_int4(word: gl.tensor, PAIR: gl.constexpr, scales: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
-    """(code − 8) × one of two scales, rounded once."""
-    slopes = ptx.multiply_pairs(scales, (127 + 133 - PAIR % 2 * 4 - _INT4_SHORTFALL) * 0x00800080)
+def _scale_integers(
+    codes: gl.tensor, PAIR: gl.constexpr, scales: gl.tensor, WHICH: gl.constexpr, STACK: gl.constexpr
+) -> gl.tensor:
+    """(code − half its range) × one of two scales, rounded once."""
+    slopes = ptx.multiply_pairs(scales, _slope(STACK, PAIR))
     # The last term is 0x80008000, the two signs.
-    offsets = ptx.multiply_pairs(scales, (127 + 3 - _INT4_SHORTFALL) * 0x00800080 - 0x7FFF8000)
+    offsets = ptx.multiply_pairs(scales, (126 + STACK.bits - _INTEGER_SHORTFALL) * 0x00800080 - 0x7FFF8000)
     slope, offset = ptx.repeat_half(slopes, WHICH), ptx.repeat_half(offsets, WHICH)
-    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, PAIR), slope, offset)
+    return ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", codes, slope, offset)
 
 
 @gluon.jit
@@ -121,20 +135,20 @@ def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
             pair = words[2 * j + HALF]
             if STACK.element == "fp16":
                 pair = ptx.fp16_pair_to_bf16(pair)
+        elif STACK.format.is_integer:
+            pair = _scale_integers(_code_pair(words, j, HALF, STACK), j, 0x3F803F80, 0, STACK)
         elif STACK.bits == 8:
             if STACK.layout == "rows":
                 pair = ptx.pick_bytes(words[j // 2 * 2 + HALF], 0, 0x9180 + 0x2222 * (j % 2))
             else:
                 pair = ptx.pick_bytes(words[HALF], words[2 + HALF], 0xC480 + 0x1111 * j)
             pair = pair * 16 & -0x780F7810  # 0x87F087F0: the sign, and the rest as a bf16's lowest bits
-        elif STACK.element == "e2m1":
+        else:
             # The signs and magnitudes of two nibbles are moved apart at once.
             signs = words[HALF] * 256 if j < 2 else words[HALF]
             magnitudes = words[HALF] * 4 if j < 2 else words[HALF] >> 6
             both = ptx.apply("lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, magnitudes, 0)
             pair = (both if j % 2 else both * 16) & -0x7E3F7E40  # 0x81C081C0
-        else:
-            pair = _scale_int4(words[HALF], j, 0x3F803F80, 0)
         pairs += (pair,)
     return pairs
 
@@ -147,16 +161,17 @@ def to_bf16(
     WHICH: gl.constexpr = _scale_half(STACK, GROUP, HALF)
     if len(scales) == 0:
         pairs = widen(words, HALF, STACK)
-        if STACK.bits == 8:
+        if STACK.bits == 8 and not STACK.format.is_integer:
             pairs = [ptx.multiply_pairs(pair, 0x7B807B80) for pair in pairs]  # 2^120
-    elif STACK.element == "int4" and not STACK.zero_points:
+    elif STACK.format.is_integer and not STACK.zero_points:
         pairs = ()
         for j in gl.static_range(4):
-            pairs += (_scale_int4(words[HALF], j, _scale_pair(scales, GROUP, HALF, STACK), WHICH),)
+            codes = _code_pair(words, j, HALF, STACK)
+            pairs += (_scale_integers(codes, j, _scale_pair(scales, GROUP, HALF, STACK), WHICH, STACK),)
     else:
         if STACK.zero_points:
             offset = ptx.repeat_half(scales[_scale_index(STACK, GROUP, HALF)], 1)
-            pairs = _subtract_zero_point(words[HALF], offset)
+            pairs = _subtract_zero_point(words, HALF, offset, STACK)
         else:
             pairs = widen(words, HALF, STACK)
         scale = ptx.repeat_half(_scale_pair(scales, GROUP, HALF, STACK), WHICH)
@@ -165,11 +180,13 @@ def to_bf16(
 
 
 @gluon.jit
-def _subtract_zero_point(word: gl.tensor, offset: gl.tensor) -> gl.tuple:
+def _subtract_zero_point(
+    words: gl.tuple, HALF: gl.constexpr, offset: gl.tensor, STACK: gl.constexpr
+) -> gl.tuple:
     pairs = ()
     for j in gl.static_range(4):
-        slope = (127 + 133 - j % 2 * 4 - _INT4_SHORTFALL) * 0x00800080
-        pairs += (ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", _nibble_pair(word, j), slope, offset),)
+        codes = _code_pair(words, j, HALF, STACK)
+        pairs += (ptx.apply("fma.rn.bf16x2 $0, $1, $2, $3;", codes, _slope(STACK, j), offset),)
     return pairs
 
 

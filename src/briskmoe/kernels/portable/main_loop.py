@@ -35,18 +35,25 @@ def _load_groups(
 
 
 @triton.jit
+def _as_integers(values: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.stack.bits == 8:
+        values = values.to(tl.int8, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _decode_codes(codes: tl.tensor, zero_points: tl.tensor, G: tl.constexpr) -> tl.tensor:
     if G.stack.element == "e2m1":
         values = decode_e2m1(split_nibbles(codes))
-    elif G.stack.element == "int4":
-        values = split_nibbles(codes).to(tl.float32)
-        if zero_points is None:
-            values -= 8.0
-        else:
+    elif G.stack.format.is_integer:
+        values = _as_integers(split_nibbles(codes) if G.stack.bits == 4 else codes, G)
+        if zero_points is not None:
             groups = tl.reshape(
                 values, [values.shape[0], zero_points.shape[1], values.shape[1] // zero_points.shape[1]]
             )
-            values = tl.reshape(groups - zero_points.to(tl.float32)[:, :, None], values.shape)
+            values = tl.reshape(groups - _as_integers(zero_points, G)[:, :, None], values.shape)
+        elif G.stack.bits == 4:
+            values -= 8.0
     elif G.stack.bits == 8:
         values = decode_fp8(codes, G.stack.element == "e4m3fnuz")
     else:

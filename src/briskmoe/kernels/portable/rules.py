@@ -50,9 +50,8 @@ def bytes_per_token(layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
 
 def precisions_of(stack: StackSpec, target: Target) -> list[str]:
     """Lowest first."""
-    return (
-        ["a4"] * ("a4" in stack.format.precisions) + ["a8"] * bool(stack.bits < 16 and target.fp8) + ["a16"]
-    )
+    has_a8 = stack.bits < 16 and stack.element != "int8" and target.fp8  # FP8 cannot hold INT8's codes
+    return ["a4"] * ("a4" in stack.format.precisions) + ["a8"] * bool(has_a8) + ["a16"]
 
 
 def steps_that_fit(block_n: int, block_m: int, block_k: int, target: Target) -> int:

@@ -33,7 +33,7 @@ ACTIVATIONS = {name: name for name in ("silu", "gelu", "swiglu", "situv2")}
 FORMATS = {  # AITER's quantization type, then the weights' element
     "no": dict.fromkeys(("bf16", "fp16"), "unquantized"),
     "per_tensor": {"e4m3fn": "fp8_tensor"},
-    "per_token": {"e4m3fn": "fp8_channel", "int4": "int4_channel"},
+    "per_token": {"e4m3fn": "fp8_channel", "int4": "int4_channel", "int8": "int8_channel"},
     "per_1x32": {"e4m3fn": "mxfp8", "e2m1": "mxfp4", "int4": "int4_group"},
     "per_1x128": {"e4m3fn": "fp8_block"},
     "per_128x128": {"e4m3fn": "fp8_block"},

@@ -41,7 +41,7 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     """The register cap of a streamed GEMM. Without one, ptxas takes so many that occupancy falls."""
     fragments, blocks = tile.block_n // 16 * tile.split_k // tile.warps, cdiv(tile.block_m, 8)
     steps = tile.stages * tile.block_k // STEP
-    has_row_scale = stack.bits < 16 and not (stack.element == "int4" and stack.group)
+    has_row_scale = stack.bits < 16 and not (stack.format.is_integer and stack.group)
     terms = 2 * (has_row_scale + bool(stack.bias_dtype)) * (fragments if summed_slots else 1)
     scales = (
         2 * bool(stack.group) if tile.block_m <= 2 and not stack.must_scale_weights else scale_words(stack)

@@ -28,10 +28,13 @@ def _candidates(layer: LayerSpec, call: CallSpec, target: Target) -> Iterator[tu
     for block_m, precisions in itertools.product(
         limits.BLOCK_MS, prefill_cost.precisions_of(layer, call, target)
     ):
-        yield tuple(
+        stages = tuple(
             Stage(precision, limits.deepest_tile(stack, precision, block_m, target))
             for stack, precision in zip(layer.stacks, precisions)
         )
+        # With INT8's small groups, too few stages of the widest tile fit.
+        if not any(limits.why_not_stage(*each, target) for each in zip(layer.stacks, stages)):
+            yield stages
 
 
 @functools.lru_cache(maxsize=4096)
