@@ -283,6 +283,22 @@ def test_two_scales_for_one_matrix(tmp_path):
     assert_refused(written.save(tmp_path), "another tensor for the same thing")
 
 
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("weight_scale", lambda scale: scale[:1]),
+        ("weight_zero_point", lambda words: words.T),
+        ("weight_zero_point", lambda words: words[None]),
+        ("weight_zero_point", lambda words: words[:0]),
+    ],
+)
+def test_integers_whose_other_tensors_do_not_fit(tmp_path, suffix, damage):
+    written = writers.compressed_tensors("W4A16_ASYM", experts=1)  # down_proj has one group to a row
+    name = f"{MODULE}.0.down_proj.{suffix}"
+    written.tensors[name] = damage(written.tensors[name])
+    assert_refused(written.save(tmp_path), r"0\.down_proj has .* of shape")
+
+
 def test_scales_for_another_group_size_than_the_configs(tmp_path):
     written = writers.compressed_tensors("W4A16", {"group_size": 64}, experts=1)
     written.config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 128

@@ -9,6 +9,10 @@ from briskmoe.formats.elements import pack_nibbles
 from briskmoe.formats.words import unpack_words
 
 
+class MatrixFault(Exception):
+    """Completes a sentence whose subject is the matrix."""
+
+
 @dataclass(frozen=True)
 class Packing:
     """An int32 holds 8 or 4 values, the first in its lowest bits. Zero points always run along N."""
@@ -49,6 +53,8 @@ def plain_codes(stored: torch.Tensor, bits: int, packing: Packing) -> torch.Tens
 
 def zero_points(stored: torch.Tensor, bits: int, packing: Packing) -> torch.Tensor:
     """The result is uint8, in which half the range stands for zero."""
+    if stored.dim() > 2 or not stored.numel():
+        raise MatrixFault(f"has zero points of shape {list(stored.shape)}; expected one for each scale")
     if stored.dtype != torch.int32 or not stored.dim():
         return _unsigned(stored, bits)
     stored = stored.reshape(len(stored), -1)
@@ -70,9 +76,11 @@ def _unpacked(words: torch.Tensor, axis: int, bits: int, packing: Packing) -> to
 def _unsigned(values: torch.Tensor, bits: int) -> torch.Tensor:
     shifted = values.short() + (1 << bits - 1) * values.is_signed()
     if values.is_floating_point() or shifted.min() < 0 or shifted.max() >= 1 << bits:
-        raise OverflowError(f"has {values.dtype} values that are not INT{bits}")
+        raise MatrixFault(f"has {values.dtype} values that are not INT{bits}")
     return shifted.to(torch.uint8)
 
 
 def _plain(unsigned: torch.Tensor, bits: int) -> torch.Tensor:
+    if bits == 4 and unsigned.shape[1] % 2:
+        raise MatrixFault(f"has {unsigned.shape[1]} columns; expected an even number")
     return pack_nibbles(unsigned) if bits == 4 else (unsigned ^ 0x80).view(torch.int8)

@@ -6,6 +6,7 @@ import torch
 
 from briskmoe.checkpoints import integers
 from briskmoe.checkpoints.files import Tensors
+from briskmoe.checkpoints.integers import MatrixFault
 from briskmoe.checkpoints.layouts import INPUT_SCALES, NOT_OF_THE_WEIGHT, WEIGHT_SUFFIXES, Place, weight_name
 from briskmoe.checkpoints.scales import scale_fault
 from briskmoe.checkpoints.schemes import Scheme
@@ -69,16 +70,12 @@ def read_matrix(tensors: Tensors, place: Place, scheme: Scheme) -> Matrix:
         _check_scales(tensors, place, parts, matrix)
         _check_column_order(parts.get("column_groups"), matrix)
         return matrix if place.half is None else _half_of(matrix, place.half, place.interleaved)
-    except (_Fault, OverflowError) as fault:
+    except MatrixFault as fault:
         raise ValueError(f"{tensors.source}: {place.module} {fault}") from None
 
 
 def is_quantized(tensors: Tensors, place: Place) -> bool:
     return tensors[weight_name(tensors, place)].dtype not in FLOATS
-
-
-class _Fault(Exception):
-    """Completes a sentence whose subject is the matrix."""
 
 
 def _read_parts(tensors: Tensors, place: Place) -> dict[str, torch.Tensor]:
@@ -87,9 +84,9 @@ def _read_parts(tensors: Tensors, place: Place) -> dict[str, torch.Tensor]:
         if suffix in NOT_OF_THE_WEIGHT:
             continue
         if suffix not in _PARTS:
-            raise _Fault(f"has a tensor {suffix}, which is not supported; expected {', '.join(_PARTS)}")
+            raise MatrixFault(f"has a tensor {suffix}, which is not supported; expected {', '.join(_PARTS)}")
         if _PARTS[suffix] in parts and _PARTS[suffix] != "codes":
-            raise _Fault(f"has {suffix} and another tensor for the same thing; expected one")
+            raise MatrixFault(f"has {suffix} and another tensor for the same thing; expected one")
         tensor = tensors[name]
         if tensor.dtype in (torch.float8_e8m0fnu, torch.float4_e2m1fn_x2):
             tensor = tensor.view(torch.uint8)
@@ -97,7 +94,7 @@ def _read_parts(tensors: Tensors, place: Place) -> dict[str, torch.Tensor]:
             if place.flattened and len(tensor) % place.flattened == 0:
                 tensor = tensor.unflatten(0, (place.flattened, -1))
             if place.index >= len(tensor):
-                raise _Fault(f"has {suffix} for {len(tensor)} experts; expected as many as its weights")
+                raise MatrixFault(f"has {suffix} for {len(tensor)} experts; expected as many as its weights")
             tensor = tensor[place.index]
         if suffix == "blocks" and tensor.dim() == 3:
             tensor = tensor.flatten(1)
@@ -110,14 +107,16 @@ def _read_parts(tensors: Tensors, place: Place) -> dict[str, torch.Tensor]:
 def _interpret(parts: dict[str, torch.Tensor], scheme: Scheme, halves: int) -> Matrix:
     codes, scale = parts["codes"], parts.get("scale")
     if codes.dim() != 2 or not codes.numel():
-        raise _Fault(f"has a weight of shape {list(codes.shape)}; expected a matrix")
+        raise MatrixFault(f"has a weight of shape {list(codes.shape)}; expected a matrix")
     if codes.dtype == torch.int8 and scheme == Scheme() and scale is not None and scale.numel() == len(codes):
         scheme = Scheme(
             "int8_channel", packing=integers.PLAIN
         )  # as SGLang's w8a8_int8, which needs no config
     if codes.dtype in FLOATS:
         if scale is not None:
-            raise _Fault(f"has scales beside {codes.dtype} weights; expected a checkpoint saved compressed")
+            raise MatrixFault(
+                f"has scales beside {codes.dtype} weights; expected a checkpoint saved compressed"
+            )
         matrix = Matrix("unquantized", codes)
     elif scale is None:
         names = (
@@ -125,7 +124,7 @@ def _interpret(parts: dict[str, torch.Tensor], scheme: Scheme, halves: int) -> M
             if scheme.packing and scheme.packing.subtracts_from
             else "weight_scale or weight_scale_inv"
         )
-        raise _Fault(f"has {codes.dtype} weights, but its tensor {names} is missing")
+        raise MatrixFault(f"has {codes.dtype} weights, but its tensor {names} is missing")
     elif codes.dtype in FP8:
         matrix = _fp8(codes, 1 / scale.float() if scheme.scale_divides else scale, scheme, halves)
     elif scheme.packing and codes.dtype in scheme.packing.dtypes and scale.dtype in FLOATS:
@@ -137,14 +136,14 @@ def _interpret(parts: dict[str, torch.Tensor], scheme: Scheme, halves: int) -> M
             Matrix("nvfp4", codes, scale, global_scale=_global_scale(parts, halves)), NVFP4_GROUP
         )
     else:
-        raise _Fault(
+        raise MatrixFault(
             f"has {codes.dtype} weights with {scale.dtype} scales; "
             "expected e4m3, FP4, or integers that quantization_config declares"
         )
     if "zero_point" in parts and parts["zero_point"].float().any():
-        raise _Fault(f"has zero points, which {matrix.format} does not support")
-    if matrix.format not in ("nvfp4", "int4_channel") and parts.keys() & {"global_scale", "global_divisor"}:
-        raise _Fault(f"has a global scale, which {matrix.format} does not support")
+        raise MatrixFault(f"has zero points, which {matrix.format} does not support")
+    if matrix.format != "nvfp4" and parts.keys() & {"global_scale", "global_divisor"}:
+        raise MatrixFault(f"has a global scale, which {matrix.format} does not support")
     if "bias" in parts:
         _check_shape("bias", parts["bias"], matrix.shape[0])
     return replace(matrix, bias=parts.get("bias"))
@@ -172,35 +171,37 @@ def _integers(
     rows, columns = matrix.shape
     group = min(scheme.group or columns, columns)
 
-    def for_each_group(part: str, stored: torch.Tensor) -> torch.Tensor:
-        """[N, groups], also from one value for each matrix, row or square block."""
-        groups = cdiv(columns, group)
-        if groups == 1 and stored.numel() in (1, halves, rows):
-            stored = stored.flatten().repeat_interleave(rows // stored.numel())[:, None]
-        elif scheme.group and stored.shape == (cdiv(rows, scheme.group), groups):
-            stored = stored.repeat_interleave(scheme.group, 0)[:rows]
-        _check_shape(f"{part}, for groups of {group},", stored, rows, groups)
-        return stored
+    def for_each_group(part: str, stored: torch.Tensor, group_rows: int = scheme.group_rows) -> torch.Tensor:
+        """[N, groups], also from one value for each matrix or block."""
+        if not group_rows:
+            stored = stored.flatten().expand(halves) if stored.numel() == 1 else stored.flatten()
+            group_rows = cdiv(rows, halves)
+        shape = cdiv(rows, group_rows), cdiv(columns, group)
+        if shape[1] == 1 and stored.shape in (shape[:1], shape[::-1]):
+            stored = stored.reshape(shape)
+        _check_shape(f"{part}, for groups of {group},", stored, *shape)
+        return stored if group_rows == 1 else stored.repeat_interleave(group_rows, 0)[:rows]
 
     def upright(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.T if packing.transposed and tensor.dim() == 2 else tensor
 
+    if scheme.format == "int4_channel" and "global_scale" in parts:  # Quark's INT4 after FP8
+        by_row = for_each_group("weight_scale_2", parts.pop("global_scale"))
+        if fault := scale_fault(by_row):
+            raise MatrixFault(f"has a weight_scale_2 that {fault}")
+        parts["scale"] = for_each_group("scale", parts["scale"], 0).float() * by_row.float()
     scale = for_each_group("scale", upright(parts["scale"]))
-    if scheme.format == "int4_channel" and "global_divisor" in parts:
-        raise _Fault("has a global scale, which int4_channel does not support")
-    if scheme.format == "int4_channel" and "global_scale" in parts:  # Quark's second stage
-        scale = scale.float() * for_each_group("scale", parts["global_scale"]).float()
     matrix = replace(matrix, scale=scale, group=group if scheme.format.endswith("group") else 0)
     if (zeros := parts.pop("zero_point", None)) is None:
         if scheme.zero_points:
-            raise _Fault("is asymmetric, but its tensor qzeros or weight_zero_point is missing")
+            raise MatrixFault("is asymmetric, but its tensor qzeros or weight_zero_point is missing")
         return matrix
     zero_point = for_each_group("zero point", integers.zero_points(upright(zeros), bits, packing))
     middle = 1 << bits - 1
     if not scheme.zero_points and (zero_point == middle).all():
         return matrix
     if not scheme.zero_points and packing.transposed:  # engines differ on which of the two is right
-        raise _Fault(f"has qzeros other than {middle}, though quantization_config says it is symmetric")
+        raise MatrixFault(f"has qzeros other than {middle}, though quantization_config says it is symmetric")
     zero_point = zero_point if bits == 4 else (zero_point ^ middle).view(torch.int8)
     return replace(matrix, format=f"int{bits}_group", zero_point=zero_point, group=group)
 
@@ -213,19 +214,19 @@ def _check_scales(tensors: Tensors, place: Place, parts: dict[str, torch.Tensor]
         part, fault = _PARTS.get(suffix), ""
         if part == "scale":
             fault = scale_fault(parts[part], may_be_e8m0="uint8" in scale_dtypes, may_be_negative=is_integer)
-        elif part in ("global_scale", "global_divisor"):
+        elif part in ("global_scale", "global_divisor") and part in parts:
             fault = scale_fault(parts[part])
         elif suffix in INPUT_SCALES and tensors.file_of[name] == weight_file:  # no file is fetched for it
             fault = scale_fault(tensors[name])
         if fault:
-            raise _Fault(f"has a {suffix} that {fault}")
+            raise MatrixFault(f"has a {suffix} that {fault}")
     if matrix.global_scale is not None and not matrix.global_scale.isfinite().all():
-        raise _Fault("has a global scale that divides by zero")
+        raise MatrixFault("has a global scale that divides by zero")
     whole = matrix.scale if matrix.format == "fp8_tensor" else matrix.global_scale
     if whole is not None and not whole.all():  # right only for a matrix of zeros, such as a pruned expert's
         magnitudes = matrix.codes.view(torch.uint8) & (0x77 if matrix.format == "nvfp4" else 0x7F)
         if magnitudes.any():
-            raise _Fault("has a scale of zero for the whole matrix, though its weights are not zero")
+            raise MatrixFault("has a scale of zero for the whole matrix, though its weights are not zero")
 
 
 def _check_column_order(groups: torch.Tensor | None, matrix: Matrix) -> None:
@@ -235,13 +236,15 @@ def _check_column_order(groups: torch.Tensor | None, matrix: Matrix) -> None:
     columns = matrix.shape[1]
     in_order = torch.arange(columns, device="cpu") // (matrix.group or columns)
     if groups.shape != in_order.shape or not torch.equal(groups.long(), in_order):
-        raise _Fault("has a g_idx that is out of order: activation reordering (actorder) is not supported")
+        raise MatrixFault(
+            "has a g_idx that is out of order: activation reordering (actorder) is not supported"
+        )
 
 
 def _global_scale(parts: dict[str, torch.Tensor], halves: int) -> torch.Tensor:
     given = {name: parts[name].flatten() for name in ("global_scale", "global_divisor") if name in parts}
     if not given:
-        raise _Fault("is NVFP4, but its tensor weight_scale_2 or weight_global_scale is missing")
+        raise MatrixFault("is NVFP4, but its tensor weight_scale_2 or weight_global_scale is missing")
     for scale in given.values():
         _check_shape("global scale", scale, halves if len(scale) == halves else 1)
     divisor = given["global_divisor"].double() if "global_divisor" in given else 1
@@ -255,15 +258,15 @@ def _grouped(matrix: Matrix, group: int) -> Matrix:
 
 def _check_shape(part: str, tensor: torch.Tensor, *expected: int) -> None:
     if tensor.shape != expected:
-        raise _Fault(f"has a {part} of shape {list(tensor.shape)}; expected {list(expected)}")
+        raise MatrixFault(f"has a {part} of shape {list(tensor.shape)}; expected {list(expected)}")
 
 
 def _half_of(matrix: Matrix, half: int, interleaved: bool) -> Matrix:
     rows = matrix.shape[0]
     if rows % 2:
-        raise _Fault(f"has {rows} rows; expected as many gate rows as up rows")
+        raise MatrixFault(f"has {rows} rows; expected as many gate rows as up rows")
     if matrix.block and (interleaved or rows // 2 % matrix.block):
-        raise _Fault(
+        raise MatrixFault(
             f"has FP8 blocks that mix gate and up rows; expected each to start a block of {matrix.block}"
         )
 

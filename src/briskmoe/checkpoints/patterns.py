@@ -20,11 +20,13 @@ _SECONDS = 2.0  # of CPU time for one expression, over all the names that it is 
 class _Expression:
     """A config can come from anyone, and `re` has no time limit."""
 
-    def __init__(self, entry: str, expression: str, text: str = "") -> None:
+    def __init__(self, entry: str, expression: str, text: str) -> None:
         self.entry, self.text = entry, text  # `text` occurs in every name that it matches
         self._expression, self._seconds_left = expression, _SECONDS
 
     def matches(self, name: str) -> bool:
+        if self.text not in name:
+            return False
         match, start = self._compiled.match, time.thread_time()
         try:
             found = match(name, timeout=_SECONDS)
@@ -51,6 +53,13 @@ class _Expression:
         return wrong("a module pattern", self.entry, "one that is quick to match, without repeats of repeats")
 
 
+def _literal_of(expression: str) -> str:
+    """The longest text that every match holds, for the usual expressions of names and `.*`."""
+    if not re.fullmatch(r"(?:\.\*|\\\.|[\w.^$])*+", expression):
+        return ""
+    return max(re.split(r"(?<!\\)\.\*?|[$^]", expression), key=len).replace("\\", "")
+
+
 class Patterns:
     """A plain name covers a module if it is a run of the module's dotted parts: `gate` is not `gate_proj`."""
 
@@ -59,9 +68,11 @@ class Patterns:
         self._expressions: list[_Expression] = []
         for entry in entries:
             if entry.startswith("re:"):
-                self._expressions.append(_Expression(entry, entry[3:]))
+                self._expressions.append(_Expression(entry, entry[3:], _literal_of(entry[3:])))
             elif _REGEX.search(entry):
-                self._expressions.append(_Expression(entry, rf"(?:{entry})(?:(?<=\.)|(?=\.|$))"))
+                self._expressions.append(
+                    _Expression(entry, rf"(?:{entry})(?:(?<=\.)|(?=\.|$))", _literal_of(entry))
+                )
             elif _WILDCARD.search(entry):
                 with_children = f"{fnmatch.translate(entry)}|{fnmatch.translate(entry + '.*')}"
                 self._expressions.append(_Expression(entry, with_children, _WILDCARD.split(entry)[0]))

@@ -20,6 +20,7 @@ class Scheme:
     scale_dtype: str = ""  # where the maker has one of its own
     scale_divides: bool = False
     packing: Packing | None = None  # of integers
+    group_rows: int = 1  # rows of integers that share a scale; 0 for a whole matrix
 
 
 @dataclass(frozen=True)

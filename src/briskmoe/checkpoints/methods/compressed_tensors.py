@@ -34,8 +34,11 @@ def read(settings: Settings, module: Module) -> Scheme:
     match f"{weights['type']}{weights['num_bits']}":
         case "int4" | "int8":
             if strategy == "block":
-                size = block_scheme("block_structure", weights.get("block_structure")).group or 32
-            size, zero_points = None if strategy == "channel" else size, weights.get("symmetric") is False
+                side = block_scheme("block_structure", weights.get("block_structure")).group
+                size, details["group_rows"] = side or 32, side or 1
+            elif strategy in ("channel", "tensor"):
+                size, details["group_rows"] = None, int(strategy == "channel")
+            zero_points = weights.get("symmetric") is False
             return integer_scheme(module, weights["num_bits"], size, zero_points, **details)
         case "float4":
             return Scheme(chosen("group_size", size, FP4_BY_GROUP), **details)

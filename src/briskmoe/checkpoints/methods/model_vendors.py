@@ -28,7 +28,7 @@ def read_w4afp8(settings: Settings, module: Module) -> Scheme:
 
 def read_int8_blocks(settings: Settings, module: Module) -> Scheme:
     side = block_scheme("weight_block_size", settings["weight_block_size"]).group
-    return integer_scheme(module, 8, side or 32, scale_dtype="float32")
+    return integer_scheme(module, 8, side or 32, scale_dtype="float32", group_rows=side or 1)
 
 
 def read_inkling2(settings: Settings, module: Module) -> Scheme:

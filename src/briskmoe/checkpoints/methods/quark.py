@@ -37,8 +37,10 @@ def read(settings: Settings, module: Module) -> Scheme:
         return Scheme(chosen("group_size", size or 32, FP4_BY_GROUP), **details)
     if "int" in dtype:
         by_group = weights["qscheme"] == "per_group"
-        is_reordered = bits == 4 and (settings.get("export") or {}).get("pack_method", "reorder") == "reorder"
+        order = (settings.get("export") or {}).get("pack_method", "reorder")
+        is_reordered = chosen("pack_method", order, {"reorder": True, "order": False}) and bits == 4
         packing = Packing(by_group, by_group, is_reordered, signed=dtype.startswith("int"))
+        details["group_rows"] = int(weights["qscheme"] != "per_tensor")
         zero_points = dtype.startswith("uint") or weights.get("symmetric") is False
         return integer_scheme(module, bits, size if by_group else None, zero_points, packing, **details)
     if weights.get("block_size"):
