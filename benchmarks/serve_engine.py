@@ -35,10 +35,11 @@ CELLS = {f"decode {batch}": (batch, 128) for batch in BATCHES} | {PREFILL: (8, 1
 # Decoding is timed as the difference between two runs, which removes their prefill.
 SHORT_STEPS, TIMED_STEPS, GPU_STEPS = 4, 96, 12
 HOLD_CYCLES = 20_000_000  # about 10 ms, longer than the host takes to queue a decode step
-# These may be overridden. They keep the engine from compiling CUDA C++, and from looking beyond this machine.
+# These may be overridden. They keep the engine from compiling kernels that no cell runs, and from looking
+# beyond this machine.
 DEFAULT_ENVIRONMENT = dict(
-    VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_USE_DEEP_GEMM="0", VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1",
-    VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo",
+    VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_DEEP_GEMM_WARMUP="skip", VLLM_NO_USAGE_STATS="1",
+    HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo",
 )  # fmt: skip
 
 

@@ -10,20 +10,27 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.oracles import granite
 from support.scripts.vllm_engines import NEW_TOKENS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
 ROOT = Path(__file__).parents[2]
-SECONDS = 220
+HAS_GRANITE = pytest.mark.skipif(
+    not granite.CHECKPOINT.exists(), reason="tests/support/oracles/granite.py saves it"
+)
+SECONDS = 300
 # With FP8 activations, each engine is about 0.05 from the exact result.
 A8, A16 = 0.12, 0.03
 BOUNDS = {
     **dict.fromkeys(("fp8_static", "compressed_channel", "fp8_block", "modelopt_mxfp8"), A8),
     **dict.fromkeys(("bf16", "compressed_mxfp4", "modelopt_nvfp4", "awq", "gptq", "gptq_channel"), A16),
 }
+MODELS = {"gpt_oss": A16, "glm4_moe": A16, "granite": A8}
 SERVED = [
     *(("plain", name) for name in BOUNDS),
+    *(pytest.param("graphed", name, marks=[HAS_GRANITE] * (name == "granite")) for name in MODELS),
+    *(("untested", name) for name in ("fp8_block", "gpt_oss", "awq")),
     ("updated", "fp8_block"),
     ("overwritten", "fp8_block"),
     ("modular", "fp8_block"),
@@ -44,7 +51,7 @@ def result_of(request, tmp_path_factory, child_env):
             return
         result = root / f"{job}-{name}-{setting}"
         env = child_env | {"PYTHONPATH": paths, "BRISKMOE_VLLM": setting, "OMP_NUM_THREADS": "1"}
-        env |= {"VLLM_BATCH_INVARIANT": str(int(job == "invariant"))}
+        env |= {"BRISKMOE_FORCE": "1", "VLLM_BATCH_INVARIANT": str(int(job == "invariant"))}
         env |= {"VLLM_RELOAD_MODE": "direct"} if job == "updated" else {}  # 0.26 reloads only layerwise
         with result.with_suffix(".log").open("w") as log:
             command = [sys.executable, "-m", "support.scripts.vllm_engines", job, name, result]
@@ -56,7 +63,7 @@ def result_of(request, tmp_path_factory, child_env):
         return torch.tensor(json.loads(result.read_text()), dtype=torch.float64)
 
     for item in request.session.items:
-        if item.module is request.module:
+        if item.module is request.module and not any(mark.args[0] for mark in item.iter_markers("skipif")):
             job, name = item.callspec.params.get("job", "invariant"), item.callspec.params["name"]
             start(job, name, "1")
             if job != "invariant":
@@ -74,7 +81,7 @@ def test_the_log_probabilities_are_vllms_own(result_of, job, name):
     for phase, part in (("prefill", slice(None, 1 - NEW_TOKENS)), ("decode", slice(1 - NEW_TOKENS, None))):
         error = (ours - theirs)[:, part].square().mean().sqrt() / spread
         print(f"{job} {name} {phase}: {error:.4f}")
-        assert error < BOUNDS[name], phase
+        assert error < (BOUNDS | MODELS)[name], phase
 
 
 @pytest.mark.parametrize("name", INVARIANT)

@@ -1,6 +1,7 @@
 """One real MoE layer, with the hidden states and routing of a real prompt, and transformers' own result.
 
-`python tests/support/oracles/granite.py` saves a slice of it for a GPU machine that cannot reach the Hub.
+`python tests/support/oracles/granite.py` saves a slice of it, and a small checkpoint of the same model, for a
+GPU machine that cannot reach the Hub.
 """
 
 from pathlib import Path
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 MODEL, LAYER = "ibm-granite/granite-3.1-1b-a400m-instruct", 3
 SLICE_FILE = Path(__file__).parents[3] / ".carry" / "granite.safetensors"
+CHECKPOINT = SLICE_FILE.with_name("granite-fp8")
 PROMPT = (
     "A lighthouse keeper logs the weather four times a day. On 12 March the wind rose from 15 to 48 knots "
     "in under three hours, and the supply boat turned back. Write a Python function that finds the largest "
@@ -47,7 +49,23 @@ def read_layer(source=MODEL):
     )
 
 
+def save_checkpoint(folder, layers=2, experts=16, tokens=slice(1000, 1512)):
+    """The first layers in FP8, with half of their experts and 512 common words: about 60 MB."""
+    from transformers import AutoModelForCausalLM
+
+    from briskmoe.integrations.transformers import convert_experts
+
+    whole = AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=layers, dtype=torch.bfloat16)
+    whole.config.update(dict(num_local_experts=experts, vocab_size=tokens.stop - tokens.start))
+    model = AutoModelForCausalLM.from_config(whole.config, dtype=torch.bfloat16)
+    for name, parameter in model.named_parameters():
+        kept = tokens if "embed" in name else slice(len(parameter))
+        parameter.data.copy_(whole.get_parameter(name)[kept])
+    convert_experts(model, "fp8_channel").save_pretrained(folder)
+
+
 if __name__ == "__main__":
     SLICE_FILE.parent.mkdir(exist_ok=True)
     save_file(read_layer()[1], SLICE_FILE)
-    print(f"saved {SLICE_FILE}")
+    save_checkpoint(CHECKPOINT)
+    print(f"saved {SLICE_FILE} and {CHECKPOINT}")

@@ -10,11 +10,39 @@ import torch
 from safetensors.torch import load_file
 
 from serve_engine import DEFAULT_ENVIRONMENT, count_served_layers
-from support import engine_checkpoints
+from support import checkpoint_writers, engine_checkpoints
+from support.oracles import granite
+from support.tiny_models import tiny_model
 
 PROMPT_TOKENS, NEW_TOKENS, PROMPTS = 50, 4, 4
-# Graphs for decoding, without the minutes that torch.compile takes.
-GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [PROMPTS]}
+# Graphs for decoding, without the minutes that torch.compile takes. Half of their rows are padding.
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2 * PROMPTS]}
+ROUTING_JOBS = ("plain", "graphed", "updated", "overwritten")
+
+
+def save(name, folder):
+    """Returns the model's folder. `name` is a family of transformers, Granite, or a convention for Qwen3."""
+    if name == "granite":
+        return granite.CHECKPOINT
+    if name == "gpt_oss":
+        checkpoint_writers.save_gpt_oss_model(balanced(name), folder)
+    elif name == "glm4_moe":  # with a shared expert, a correction bias and a scale
+        balanced(name, first_k_dense_replace=0, routed_scaling_factor=2.5).save_pretrained(folder)
+    else:
+        engine_checkpoints.save(name, folder)
+    return folder
+
+
+def balanced(family, **settings):
+    """The residual, the routed and the shared experts weigh about alike, so that a wrong factor shows."""
+    settings |= dict(num_hidden_layers=1, vocab_size=512, head_dim=64)
+    model = tiny_model(family, torch.bfloat16, hidden=256, intermediate=256, **settings)
+    spreads = {"embed": 4, "shared_experts.gate": 0.3, "shared_experts.up": 0.3}
+    spreads |= {"router.bias": 0.3, "correction_bias": 0.05}
+    for name, tensor in model.state_dict().items():
+        for part in filter(name.__contains__, spreads):
+            tensor.normal_(0, spreads[part])
+    return model
 
 
 def start(folder, **options):
@@ -27,17 +55,18 @@ def start(folder, **options):
     registry._run_in_subprocess = lambda job: job()  # saves importing vLLM a second time
     is_served = os.environ["BRISKMOE_VLLM"] != "0"
     if is_served:
-        from briskmoe.integrations.vllm import _kernel, _routing
+        from briskmoe.integrations.vllm import _features, _kernel
 
         _kernel.warm_up = lambda *arguments, **options: 0  # two batch sizes need far fewer kernels
-        _routing.moe_block = mock.Mock(wraps=_routing.moe_block)
+        _features.padding_of = mock.Mock(wraps=_features.padding_of)
     defaults = dict(
         skip_tokenizer_init=True, attention_backend="TRITON_ATTN", enforce_eager=True, max_model_len=64,
-        max_num_seqs=PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
+        max_num_seqs=2 * PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
         gpu_memory_utilization=0.01, kv_cache_memory_bytes=64 << 20,
     )  # fmt: skip
     llm = vllm.LLM(str(folder), **defaults | options)
-    assert llm.collective_rpc(lambda worker: count_served_layers(worker.get_model())) == [int(is_served)]
+    layers = llm.model_config.hf_config.num_hidden_layers
+    assert llm.collective_rpc(lambda worker: count_served_layers(worker.get_model())) == [is_served * layers]
     return llm
 
 
@@ -69,6 +98,22 @@ def plain(folder):
     return score(start(folder))
 
 
+def graphed(folder):
+    return score(start(folder, enforce_eager=False, compilation_config=GRAPHS))
+
+
+def untested(folder):
+    """As on a newer release, where the layer must first pass the self-check against vLLM's kernel."""
+    from briskmoe.integrations.engines import self_check
+    from briskmoe.integrations.vllm import _features
+
+    _features.TESTED_RELEASES.clear()
+    scores = plain(folder)
+    print(distances := list(self_check._results.values()))
+    assert [type(each) for each in distances] == [float]
+    return scores
+
+
 def updated(folder):
     """Graphs are captured on dummy experts and a dummy gate, before the real ones arrive."""
     llm = start(folder, load_format="dummy", enforce_eager=False, compilation_config=GRAPHS)
@@ -78,7 +123,7 @@ def updated(folder):
 
 
 def overwritten(folder):
-    """vLLM 0.26's direct update, which copies processed weights into the parameters under captured graphs."""
+    """An update that copies processed weights into the parameters under captured graphs."""
     llm = start(folder, enforce_eager=False, compilation_config=GRAPHS)
     [saved] = llm.collective_rpc(
         lambda worker: {name: each.detach().clone() for name, each in worker.get_model().named_parameters()}
@@ -120,15 +165,15 @@ def invariant(folder):
 
 
 if __name__ == "__main__":
-    job, convention, result = sys.argv[1:]
+    job, name, result = sys.argv[1:]
     os.environ |= DEFAULT_ENVIRONMENT | {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CACHE_ROOT": f"{result}.cache",
     }
-    engine_checkpoints.save(convention, Path(f"{result}.model"))
-    Path(result).write_text(json.dumps(globals()[job](Path(f"{result}.model"))))
+    Path(result).write_text(json.dumps(globals()[job](save(name, Path(f"{result}.model")))))
     if os.environ["BRISKMOE_VLLM"] != "0":  # decoding went through our router, where that may be
-        from briskmoe.integrations.vllm import _routing
+        from briskmoe.integrations.vllm import _features
 
-        assert _routing.moe_block.called == (job in ("plain", "updated", "overwritten"))
+        assert _features.padding_of.called == (job in ROUTING_JOBS)
+    sys.stdout.flush()
     os._exit(0)  # vLLM's own exit takes seconds
