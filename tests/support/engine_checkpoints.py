@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from briskmoe import Experts
+from support import checkpoint_writers
+from support.tiny_models import tiny_model
 
 VOCABULARY, EXPERTS, TOP_K = 512, 4, 2
 ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
@@ -299,3 +301,26 @@ def save(name, folder, seed=0, hidden=256, intermediate=256):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return experts
+
+
+def save_model(name, folder):
+    """Returns the model's folder. `name` is a family of transformers, or a convention for Qwen3."""
+    if name == "gpt_oss":
+        checkpoint_writers.save_gpt_oss_model(balanced(name), folder)
+    elif name == "glm4_moe":  # with a shared expert, a correction bias and a scale
+        balanced(name, first_k_dense_replace=0, routed_scaling_factor=2.5).save_pretrained(folder)
+    else:
+        save(name, folder)
+    return folder
+
+
+def balanced(family, **settings):
+    """The residual, the routed and the shared experts weigh about alike, so that a wrong factor shows."""
+    settings |= dict(num_hidden_layers=1, vocab_size=512, head_dim=64)
+    model = tiny_model(family, torch.bfloat16, hidden=256, intermediate=256, **settings)
+    spreads = {"embed": 4, "shared_experts.gate": 0.3, "shared_experts.up": 0.3}
+    spreads |= {"router.bias": 0.3, "correction_bias": 0.05}
+    for name, tensor in model.state_dict().items():
+        for part in filter(name.__contains__, spreads):
+            tensor.normal_(0, spreads[part])
+    return model

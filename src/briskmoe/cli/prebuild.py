@@ -3,13 +3,15 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from briskmoe.checks.arguments import FLOATS, INDICES, MAX_EXPERTS, check_integer
+from briskmoe.checks.arguments import FLOATS, INDICES
+from briskmoe.cli.cards import architecture_of
 from briskmoe.cli.compiling import (
     add_jobs_option,
     export_command,
@@ -17,13 +19,21 @@ from briskmoe.cli.compiling import (
     progress_bar,
     require_compiler,
 )
-from briskmoe.cli.shape_options import add_kind_options, add_shape_options, shapes_from, whole_number
+from briskmoe.cli.shape_options import (
+    add_kind_options,
+    add_shape_options,
+    given_flags,
+    shapes_from,
+    whole_number,
+)
+from briskmoe.integrations.engines import self_check
+from briskmoe.integrations.engines.routing import MOST_TOKENS
 from briskmoe.plans import tables
-from briskmoe.plans.shape import BLOCK, Shape
+from briskmoe.plans.shape import BLOCK, MOE, Shape
 from briskmoe.plans.table_file import NotATableError
-from briskmoe.routing import route
 from briskmoe.specs import ARCHITECTURES, BUCKETS, RoutingRule, bucket_of
-from briskmoe.tools.calls import router_launches
+from briskmoe.tools.calls import RouterOptions, router_launches, router_options
+from briskmoe.tools.engine_calls import PADDINGS, engine_routers, self_check_shape
 from briskmoe.tools.prebuild import Contents, build
 from briskmoe.tools.synthetic import call_of
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
@@ -37,17 +47,12 @@ ROUTER_FIELDS: dict[str, Any] = {
 ROUTER_FIELDS |= dict.fromkeys(("renormalize", "logit_bias", "shared_gate"), ROUTER_FIELDS["bias"])
 
 
-class RouterOptions(NamedTuple):
-    rule: RoutingRule
-    experts: int
-    bias: bool
-    logit_bias: bool
-    shared_gate: bool
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--arch", required=True, nargs="+", action="extend", choices=ARCHITECTURES)
+    either = parser.add_mutually_exclusive_group(required=True).add_argument
+    either("--arch", nargs="+", action="extend", choices=ARCHITECTURES)
+    either("--card", dest="arch", nargs="+", action="extend", type=_architecture, metavar="CARD")
+    add("--engine", choices=PADDINGS, help="with --config: all that its plug-in needs, routers included")
     add("--out", required=True, type=Path, metavar="DIR", help="gets a folder for each architecture")
     add("--tables", nargs="+", type=Path, default=[], metavar="PATH", help="tuned tables to follow")
     add_jobs_option(parser)
@@ -55,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_kind_options(parser)
     add = parser.add_argument_group("calls").add_argument
     add("--max-tokens", type=whole_number(MAX_TOKENS), default=MAX_TOKENS, metavar="N", help="default: any")
-    add("--ids", nargs="+", choices=INDEX_DTYPES, default=list(INDEX_DTYPES), help="default: both")
+    add("--ids", nargs="+", choices=INDEX_DTYPES, help="default: both, or int32 for an engine")
     add(
         "--expert-map", nargs="?", const="int32", choices=INDEX_DTYPES, help="calls pass one (default: int32)"
     )
@@ -71,8 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    lists = shapes_from(args)
-    routers = [_router(text) for text in args.router]
+    if args.engine and (stray := given_flags(args, "preset", "shapes")):
+        raise ValueError(f"{stray}: got it with --engine; expected only --config to name the layers")
+    if args.engine and not args.config:
+        raise ValueError("--engine: got it without --config; expected a model")
+    lists = shapes_from(args, engine=args.engine)
+    routers = [_router(text) for text in args.router] + (engine_routers(args.config) if args.engine else [])
     if not lists and not routers:
         raise ValueError("got no layers; expected --preset, --shapes, --config or --router")
     tables.reset()  # the plans of a bundle that is being replaced must not count
@@ -87,19 +96,21 @@ def run(args: argparse.Namespace) -> int:
 
     console = plain_console()
     failures = [line for shapes in lists.values() for line in shapes.unserved]
-    inputs = _inputs(args)
+    inputs, buckets = _inputs(args), BUCKETS[: BUCKETS.index(bucket_of(args.max_tokens)) + 1]
     for arch in dict.fromkeys(args.arch):
         contents = Contents(ARCHITECTURES[arch])
         for shape in dict.fromkeys(shape for shapes in lists.values() for shape in shapes.buckets):
             try:
                 calls = _block_inputs(shape, arch, routers, args) if shape.kind == BLOCK else inputs
-                contents.add_layer(shape, BUCKETS[: BUCKETS.index(bucket_of(args.max_tokens)) + 1], calls)
+                contents.add_layer(shape, buckets, calls)
+                if args.engine and shape.kind == MOE:
+                    _add_plug_ins_calls(contents, shape, routers, args)
             except ValueError as error:
                 failures.append(f"{arch}, {shape}: {error}")
         for rule, experts, bias, *_ in routers:
-            for dtype in FLOATS:
+            for dtype, padding in itertools.product(FLOATS, _paddings(args)):
                 for bias_dtype in dict.fromkeys((torch.float32, dtype)) if bias else [None]:
-                    launches = router_launches(rule, experts, contents.target, dtype, bias_dtype)
+                    launches = router_launches(rule, experts, contents.target, dtype, bias_dtype, padding)
                     contents.add(f"router of {experts} experts, top {rule.top_k}", launches)
         failures += _build(contents, args)
     for line in failures:
@@ -109,11 +120,37 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _add_plug_ins_calls(
+    contents: Contents, shape: Shape, routers: list[RouterOptions], args: argparse.Namespace
+) -> None:
+    contents.add_layer(self_check_shape(shape), [self_check.TOKENS], [{}])
+    if fitting := [each for each in routers if _fits(each, shape, is_mapped=shape.expert_ranks > 1)]:
+        block, short = shape.as_kind(BLOCK), [each for each in BUCKETS if each <= MOST_TOKENS]
+        contents.add_layer(block, short, _block_inputs(block, contents.target.arch, fitting, args))
+
+
+def _architecture(card: str) -> str:
+    if not (arch := architecture_of(card)):
+        raise argparse.ArgumentTypeError(f"got {card[:40]!r}, which is not known; expected --arch instead")
+    return arch
+
+
+def _paddings(args: argparse.Namespace) -> list[torch.dtype | None]:
+    return [None, PADDINGS[args.engine]] if args.engine else [None]
+
+
+def _fits(router: RouterOptions, shape: Shape, is_mapped: bool) -> bool:
+    rule, experts = router.rule, shape.experts * shape.expert_ranks
+    has_size = is_mapped or router.experts + rule.shared_experts == experts
+    return has_size and rule.top_k + rule.shared_experts == shape.top_k
+
+
 def _inputs(args: argparse.Namespace) -> list[dict[str, Any]]:
     """The fields of `CallSpec` for each set of tensors that calls pass."""
     fp8 = {"scale_groups": args.x_scale_groups or 0}
     mapping = {"map_dtype": INDEX_DTYPES[args.expert_map]} if args.expert_map else {}
-    return [fp8 | mapping | {"ids_dtype": INDEX_DTYPES[ids], "row_count": args.row_count} for ids in args.ids]
+    id_types = [INDEX_DTYPES[ids] for ids in args.ids or (["int32"] if args.engine else INDEX_DTYPES)]
+    return [fp8 | mapping | {"ids_dtype": ids, "row_count": args.row_count} for ids in id_types]
 
 
 def _block_inputs(
@@ -123,21 +160,13 @@ def _block_inputs(
     plainest = call_of(shape, 1, arch)
     assert plainest.block
     blocks = [] if routers else [plainest.block]
-    for rule, experts, bias, logit_bias, gate in routers:
-        has_size = args.expert_map or experts + rule.shared_experts == plainest.block.experts
-        if has_size and rule.top_k + rule.shared_experts == shape.top_k:
-            for weight, wide in (
-                (plainest.x_dtype,) * 2,
-                (plainest.x_dtype, torch.float32),
-                (torch.float32,) * 2,
-            ):
-                dtypes = (
-                    weight,
-                    wide if bias else None,
-                    wide if logit_bias else None,
-                    weight if gate else None,
-                )
-                blocks.append(plainest.block._replace(rule=rule, experts=experts, dtypes=dtypes))
+    pairs = (plainest.x_dtype,) * 2, (plainest.x_dtype, torch.float32), (torch.float32,) * 2
+    for router, (weight, wide), padding in itertools.product(routers, pairs, _paddings(args)):
+        if _fits(router, shape, is_mapped=bool(args.expert_map or (args.engine and shape.expert_ranks > 1))):
+            rule, experts, bias, logit_bias, gate = router
+            parts = (wide, bias), (wide, logit_bias), (weight, gate)
+            dtypes = (weight, *(dtype if exists else None for dtype, exists in parts), padding)
+            blocks.append(plainest.block._replace(rule=rule, experts=experts, dtypes=dtypes))
     if not blocks:
         raise ValueError("--router: got none with this layer's experts and top_k; expected one for --block")
     mapping = {"map_dtype": INDEX_DTYPES[args.expert_map]} if args.expert_map else {}
@@ -165,15 +194,10 @@ def _router(text: str) -> RouterOptions:
     try:
         pairs = (pair.strip().split("=") for pair in text.split(","))
         options = {name: ROUTER_FIELDS[name](value) for name, value in pairs}
-        experts, top_k = options.pop("experts"), options.pop("top_k")
-        bias, *others = (options.pop(name, False) for name in RouterOptions._fields[2:])
+        sizes = options.pop("experts"), options.pop("top_k")
     except (KeyError, ValueError):
         raise ValueError(
             f"--router: got {text!r}; expected NAME=VALUE pairs with experts and top_k, "
             f"from {', '.join(ROUTER_FIELDS)}"
         ) from None
-    logits = torch.zeros(1, check_integer("experts", experts, 1, MAX_EXPERTS))
-    route(logits, top_k, bias=logits[0] if bias else None, **options)  # refuses what a call would
-    if options.get("top_groups") == options.get("groups"):
-        options |= {"groups": 1, "top_groups": 1}
-    return RouterOptions(RoutingRule(top_k, **options), experts, bias, *others)
+    return router_options(*sizes, **options)

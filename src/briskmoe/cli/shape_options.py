@@ -1,6 +1,7 @@
 """The options with which tune, prebuild and info are told about layers."""
 
 import argparse
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
 from briskmoe.plans.shape import BLOCK, INVARIANT, MOE, Shape
 from briskmoe.specs import BATCHED, BUCKETS, bucket_of
+from briskmoe.tools.engine_calls import engine_shapes
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
 
@@ -85,8 +87,11 @@ def add_kind_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
-    """The layers asked for, under the name of the preset or file that they came from."""
+def shapes_from(args: argparse.Namespace, engine: str | None = None) -> dict[str, ShapeList]:
+    """The layers asked for, under the name of the preset or file that they came from.
+
+    With `engine`, a config's layers are those that its plug-in would hold.
+    """
     lists: dict[str, ShapeList] = {}
     for name in (name for given in args.preset for name in PRESET_SETS.get(given, [given])):
         for shape in PRESETS[name]:
@@ -98,7 +103,8 @@ def shapes_from(args: argparse.Namespace) -> dict[str, ShapeList]:
         for shape, buckets in found.buckets.items():
             merged.add(shape, tuple(buckets))
     if args.config:
-        shapes = read_shapes(
+        read = functools.partial(engine_shapes, engine=engine) if engine else read_shapes
+        shapes = read(
             args.config,
             tp=args.tp or 1,
             ep=args.ep or 1,

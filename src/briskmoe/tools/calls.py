@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from briskmoe.calls.dispatch import empty_routing, launches_of
+from briskmoe.checks.arguments import MAX_EXPERTS, check_integer
 from briskmoe.kernels.operands import Block, RouterTensors
 from briskmoe.plans.shape import Shape
+from briskmoe.routing import route
 from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, Target
 from briskmoe.tools.synthetic import meta_layer
 
@@ -40,14 +42,40 @@ class LayerCall:
         return f"{self.shape}, {self.call.bucket} tokens, {self.plan.name}"
 
 
+class RouterOptions(NamedTuple):
+    rule: RoutingRule
+    experts: int
+    bias: bool
+    logit_bias: bool
+    shared_gate: bool
+
+
+def router_options(experts: int, top_k: int, **options: Any) -> RouterOptions:
+    """Refuses what a call would."""
+    bias, *others = (options.pop(name, False) for name in RouterOptions._fields[2:])
+    logits = torch.zeros(1, check_integer("experts", experts, 1, MAX_EXPERTS))
+    route(logits, top_k, bias=logits[0] if bias else None, **options)
+    if options.get("top_groups") == options.get("groups"):
+        options |= {"groups": 1, "top_groups": 1}
+    return RouterOptions(RoutingRule(top_k, **options), experts, bias, *others)
+
+
 def router_launches(
-    rule: RoutingRule, experts: int, target: Target, dtype: torch.dtype, bias_dtype: torch.dtype | None
+    rule: RoutingRule,
+    experts: int,
+    target: Target,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    padding: torch.dtype | None = None,
 ) -> list[Launch]:
     from briskmoe.kernels.ops.top_k import run_route
     from briskmoe.kernels.runtime.launch import recording
 
     logits = torch.empty(1, experts, dtype=dtype, device="meta")
     bias = logits.new_empty(experts, dtype=bias_dtype) if bias_dtype else None
+    routing = empty_routing(logits, rule.top_k + rule.shared_experts)
     with recording() as launches:
-        run_route(logits, bias, *empty_routing(logits, rule.top_k + rule.shared_experts), rule, target)
+        run_route(
+            logits, bias, *routing, rule, target, padding=padding and logits.new_empty(1, dtype=padding)
+        )
     return launches

@@ -10,39 +10,13 @@ import torch
 from safetensors.torch import load_file
 
 from serve_engine import DEFAULT_ENVIRONMENT, count_served_layers
-from support import checkpoint_writers, engine_checkpoints
+from support import engine_checkpoints
 from support.oracles import granite
-from support.tiny_models import tiny_model
 
 PROMPT_TOKENS, NEW_TOKENS, PROMPTS = 50, 4, 4
 # Graphs for decoding, without the minutes that torch.compile takes. Half of their rows are padding.
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2 * PROMPTS]}
 ROUTING_JOBS = ("plain", "graphed", "updated", "overwritten")
-
-
-def save(name, folder):
-    """Returns the model's folder. `name` is a family of transformers, Granite, or a convention for Qwen3."""
-    if name == "granite":
-        return granite.CHECKPOINT
-    if name == "gpt_oss":
-        checkpoint_writers.save_gpt_oss_model(balanced(name), folder)
-    elif name == "glm4_moe":  # with a shared expert, a correction bias and a scale
-        balanced(name, first_k_dense_replace=0, routed_scaling_factor=2.5).save_pretrained(folder)
-    else:
-        engine_checkpoints.save(name, folder)
-    return folder
-
-
-def balanced(family, **settings):
-    """The residual, the routed and the shared experts weigh about alike, so that a wrong factor shows."""
-    settings |= dict(num_hidden_layers=1, vocab_size=512, head_dim=64)
-    model = tiny_model(family, torch.bfloat16, hidden=256, intermediate=256, **settings)
-    spreads = {"embed": 4, "shared_experts.gate": 0.3, "shared_experts.up": 0.3}
-    spreads |= {"router.bias": 0.3, "correction_bias": 0.05}
-    for name, tensor in model.state_dict().items():
-        for part in filter(name.__contains__, spreads):
-            tensor.normal_(0, spreads[part])
-    return model
 
 
 def start(folder, **options):
@@ -170,7 +144,9 @@ if __name__ == "__main__":
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CACHE_ROOT": f"{result}.cache",
     }
-    Path(result).write_text(json.dumps(globals()[job](save(name, Path(f"{result}.model")))))
+    folder = Path(f"{result}.model")
+    folder = granite.CHECKPOINT if name == "granite" else engine_checkpoints.save_model(name, folder)
+    Path(result).write_text(json.dumps(globals()[job](folder)))
     if os.environ["BRISKMOE_VLLM"] != "0":  # decoding went through our router, where that may be
         from briskmoe.integrations.vllm import _features
 
