@@ -7,7 +7,6 @@ from vllm.config import LoadConfig, WeightTransferConfig
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 import briskmoe
-from briskmoe.kernels import packing
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
 from support.tiny_models import distance
@@ -23,14 +22,10 @@ NAMES = (
     "gptq",
     "compressed_mxfp4",
     "gptq_channel",
+    "compressed_w8a8",
+    "gptq_int8",
 )
-
-
-@pytest.fixture(autouse=True)
-def hoppers_layout(monkeypatch):
-    """It pads and adds tensors, unlike the CPU's own, and the CPU path reads it too."""
-    layout_for = packing.layout_for
-    monkeypatch.setattr(packing, "layout_for", lambda stacks, arch: layout_for(stacks, "sm_90"))
+pytestmark = pytest.mark.usefixtures("hoppers_layout")
 
 
 def configured(folder, mode="layerwise", **settings):
