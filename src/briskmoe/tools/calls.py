@@ -74,8 +74,7 @@ def router_launches(
     logits = torch.empty(1, experts, dtype=dtype, device="meta")
     bias = logits.new_empty(experts, dtype=bias_dtype) if bias_dtype else None
     routing = empty_routing(logits, rule.top_k + rule.shared_experts)
+    marks = logits.new_empty(1, dtype=padding) if padding else None
     with recording() as launches:
-        run_route(
-            logits, bias, *routing, rule, target, padding=padding and logits.new_empty(1, dtype=padding)
-        )
+        run_route(logits, bias, *routing, rule, target, padding=marks)
     return launches

@@ -14,6 +14,7 @@ from briskmoe.checkpoints.shapes import open_config, read_shapes
 from briskmoe.checkpoints.shards import shard_block
 from briskmoe.checks.arguments import WIDTH_STEP
 from briskmoe.checks.sizes import round_up
+from briskmoe.formats.groups import DEFAULT_BLOCK
 from briskmoe.formats.registry import FORMATS
 from briskmoe.integrations.engines import self_check
 from briskmoe.plans.shape import Shape
@@ -29,7 +30,8 @@ def engine_shapes(config: Path, engine: str, tp: int, **options: Any) -> list[Sh
     wholes = read_shapes(config, **options)
     if engine == "sglang":  # it fuses the shared experts of some models
         with contextlib.suppress(ValueError):
-            wholes += read_shapes(config, **options | {"fuse_shared": True})
+            options["fuse_shared"] = True
+            wholes += read_shapes(config, **options)
     return list(dict.fromkeys(_as_held(whole, tp) for whole in wholes))
 
 
@@ -48,8 +50,10 @@ def _as_held(whole: Shape, tp: int) -> Shape:
 
 def self_check_shape(shape: Shape) -> Shape:
     sizes = dict(hidden=self_check.HIDDEN, intermediate=self_check.INTERMEDIATE, experts=self_check.EXPERTS)
-    top_k = self_check.top_k_for(shape.weight_on_input)
-    return replace(shape, **sizes, top_k=top_k, expert_ranks=1)  # type: ignore[arg-type]
+    sizes |= dict(top_k=self_check.top_k_for(shape.weight_on_input), expert_ranks=1)
+    if FORMATS[shape.format].has_blocks:  # on one rank they are whole
+        sizes["group"] = DEFAULT_BLOCK
+    return replace(shape, **sizes)  # type: ignore[arg-type]
 
 
 def engine_routers(config: Path) -> list[RouterOptions]:
@@ -68,7 +72,7 @@ def _routers_of(layer: LayerConfig) -> Iterator[RouterOptions]:
         groups=groups,
         top_groups=count(settings, "topk_group") or groups,
         renormalize=first(settings, "norm_topk_prob", "moe_renormalize")[1] is not False,
-        logit_bias=layer.model_type.has_bias,
+        logit_bias=layer.family.has_bias,
     )
     factor = positive_number(*first(settings, "routed_scaling_factor", "moe_router_scaling_factor"))
     for scale in (1.0, factor or 1.0):  # some models scale the experts' sum instead

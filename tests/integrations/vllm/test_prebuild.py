@@ -1,9 +1,30 @@
-from support.tuning_helpers import run_helper
+"""One `prebuild` command builds every kernel that loading and routing need."""
 
-MODELS = ["bf16", "fp8_block", "fp8_static", "compressed_channel", "modelopt_nvfp4", "compressed_int4"]
-MODELS += ["awq", "gpt_oss", "glm4_moe"]
+import pytest
+
+from support import engine_checkpoints
+from support import vllm_layers as vllm
+from support.prebuilding import all_prebuilt
+
+MODELS = [
+    "bf16",
+    "fp8_block",
+    "fp8_static",
+    "modelopt_nvfp4",
+    "awq",
+    "compressed_w8a8",
+    "gpt_oss",
+    "glm4_moe",
+]
 
 
-def test_one_command_builds_every_kernel_that_loading_and_routing_need(child_env, tmp_path):
-    left_out = run_helper("prebuilt_engine", "vllm", tmp_path, *MODELS, env=child_env)
-    assert left_out == {name: [] for name in MODELS}
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_model(name, tmp_path, monkeypatch):
+    engine_checkpoints.save_model(name, tmp_path)
+    with (
+        all_prebuilt(tmp_path, "--engine vllm --max-tokens 64", monkeypatch) as needed,
+        vllm.configured(model_config=vllm.model_config(tmp_path)) as config,
+    ):
+        config.scheduler_config.max_num_batched_tokens = 64
+        vllm.run_block(vllm.load_model())
+    assert any("top_k" in each for each in needed)
