@@ -15,14 +15,17 @@ ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
 STATIC = {"input_scale": 1 / 64, "intermediate_scale": 1 / 16}
 
 
-def nibbles(codes):
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
+def unsigned(codes):
+    """INT4 or INT8 values, offset by half their range, and their bits."""
+    if codes.dtype == torch.int8:
+        return codes.int() + 128, 8
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int(), 4
 
 
-def words(values, order=range(8)):
-    """Each eight values of a row as an int32, with the nibbles in this order from the lowest."""
-    ordered = values.int().unflatten(-1, (-1, 8))[..., list(order)]
-    return (ordered << torch.arange(0, 32, 4)).sum(-1).int()
+def words(values, bits=4, order=slice(None)):
+    """The values of a row in int32s, in this order from the lowest bits."""
+    ordered = values.int().unflatten(-1, (-1, 32 // bits))[..., order]
+    return (ordered << torch.arange(0, 32, bits)).sum(-1).int()
 
 
 def named(codes="weight", scale="weight_scale", global_scale=None, input_scale=None):
@@ -37,23 +40,25 @@ def named(codes="weight", scale="weight_scale", global_scale=None, input_scale=N
 
 
 def awq(parts):
-    codes, zeros = (
-        words(each.T, (0, 2, 4, 6, 1, 3, 5, 7)) for each in (nibbles(parts["codes"]), parts["zero_point"])
-    )
+    values = unsigned(parts["codes"])[0], parts["zero_point"]
+    codes, zeros = (words(each.T, order=[0, 2, 4, 6, 1, 3, 5, 7]) for each in values)
     return {"qweight": codes, "qzeros": zeros, "scales": parts["scale"].T}
 
 
 def gptq(parts):
-    zeros = words(torch.full(parts["scale"].T.shape, 7))  # it stores one less
-    columns = torch.arange(2 * parts["codes"].shape[1], dtype=torch.int32)
-    tensors = {"qweight": words(nibbles(parts["codes"])).T, "qzeros": zeros, "scales": parts["scale"].T}
+    values, bits = unsigned(parts["codes"])
+    zeros = words(torch.full(parts["scale"].T.shape, 2 ** (bits - 1) - 1), bits)  # it stores one less
+    columns = torch.arange(values.shape[1], dtype=torch.int32)
+    tensors = {"qweight": words(values, bits).T, "qzeros": zeros, "scales": parts["scale"].T}
     return tensors | {"g_idx": columns * parts["scale"].shape[1] // len(columns)}
 
 
-def compressed_int4(parts):
-    tensors = {"weight_packed": words(nibbles(parts["codes"])), "weight_scale": parts["scale"]}
-    # SGLang's loader takes the zero points as [groups, N / 8].
-    return tensors | ({"weight_zero_point": words(parts["zero_point"].T)} if "zero_point" in parts else {})
+def compressed_words(parts):
+    values, bits = unsigned(parts["codes"])
+    tensors = {"weight_packed": words(values, bits), "weight_scale": parts["scale"]}
+    if "zero_point" in parts:  # SGLang's loader takes them as [groups, words]
+        tensors["weight_zero_point"] = words(parts["zero_point"].T.int() + 128 * (bits == 8), bits)
+    return tensors
 
 
 def compressed_nvfp4(parts):
@@ -61,7 +66,7 @@ def compressed_nvfp4(parts):
 
 
 def signed_int4(parts):
-    values = nibbles(parts["codes"]) - 8
+    values = unsigned(parts["codes"])[0] - 8
     codes = (values[:, ::2] & 15 | values[:, 1::2] << 4).to(torch.int8)
     return {"weight": codes, "weight_scale_inv": parts["scale"]}
 
@@ -105,8 +110,8 @@ def awq_settings(kept):
     return settings | {"modules_to_not_convert": ["self_attn", "mlp.gate", "lm_head"]}
 
 
-def gptq_settings(group_size):
-    return lambda kept: dict(quant_method="gptq", bits=4, group_size=group_size, desc_act=False, sym=True)
+def gptq_settings(group_size, bits=4):
+    return lambda kept: dict(quant_method="gptq", bits=bits, group_size=group_size, desc_act=False, sym=True)
 
 
 def auto_round(bits):
@@ -189,6 +194,8 @@ CONVENTIONS = {
 }
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 DYNAMIC_FP8 = E4M3 | {"strategy": "token", "dynamic": True}
+INT8, QUARK_INT8 = INT4 | {"num_bits": 8}, QUARK_FP8 | {"dtype": "int8", "qscheme": "per_channel"}
+INT8_ROWS = INT8 | {"strategy": "channel", "group_size": None}
 QUARK_MXFP4 = QUARK_FP4 | {"group_size": 32, "scale_format": "e8m0"}
 CONVENTIONS |= {
     "compressed_static": Convention(
@@ -206,16 +213,16 @@ CONVENTIONS |= {
         ),
     ),
     "compressed_int4": Convention(
-        "int4_group", compressed("pack-quantized", INT4), compressed_int4, {"group_size": 128}
+        "int4_group", compressed("pack-quantized", INT4), compressed_words, {"group_size": 128}
     ),
     "compressed_zero_points": Convention(
         "int4_group",
         compressed("pack-quantized", INT4 | {"symmetric": False, "group_size": 64}),
-        compressed_int4,
+        compressed_words,
         ZERO_POINTS,
     ),
     "compressed_w4afp8": Convention(
-        "int4_group", compressed("pack-quantized", INT4, DYNAMIC_FP8), compressed_int4, {"group_size": 128}
+        "int4_group", compressed("pack-quantized", INT4, DYNAMIC_FP8), compressed_words, {"group_size": 128}
     ),
     "compressed_nvfp4": Convention(
         "nvfp4",
@@ -236,6 +243,23 @@ CONVENTIONS |= {
         quark_channel,
     ),
     "quark_mxfp4": Convention("mxfp4", quark(QUARK_MXFP4, QUARK_MXFP4 | {"is_dynamic": True})),
+    "compressed_int8": Convention(
+        "int8_group", compressed("pack-quantized", INT8), compressed_words, {"group_size": 128}
+    ),
+    "compressed_int8_zero_points": Convention(
+        "int8_group",
+        compressed("pack-quantized", INT8 | {"symmetric": False, "group_size": 64}),
+        compressed_words,
+        ZERO_POINTS,
+    ),
+    "compressed_w8a8": Convention(
+        "int8_channel",
+        compressed("int-quantized", INT8_ROWS, INT8_ROWS | {"strategy": "token", "dynamic": True}),
+    ),
+    "gptq_int8": Convention("int8_group", gptq_settings(64, 8), gptq, {"group_size": 64}),
+    "quark_int8": Convention(
+        "int8_channel", quark(QUARK_INT8, QUARK_INT8 | {"is_dynamic": True}), quark_channel
+    ),
 }
 # Neither vLLM 0.26 nor SGLang reads these.
 ONLY_IN_035 = ("quark_block", "quark_mxfp8", "quark_int4", "auto_round_mxfp8", "auto_round_mxfp4")

@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import save_file
 
 import briskmoe
-from briskmoe.kernels import packing
 from support import engine_checkpoints
 from support.oracles import oracle
 from support.stand_ins.sglang_cpu import (
@@ -20,12 +19,18 @@ from support.stand_ins.sglang_cpu import (
     quant_config_of,
     updater_of,
 )
-from support.tuning_helpers import layouts_of
 
 # With a GPU, SGLang turns these into the methods named. Without one it cannot build their dense layers.
 LAYERS_ALONE = [("awq", "awq_marlin"), ("awq", "moe_wna16"), ("gptq", "gptq_marlin"), ("gptq", "moe_wna16")]
-LAYERS_ALONE += [("gptq_channel", "gptq_marlin")]
-NOT_IN_QWEN3 = ("quark_nvfp4", "compressed_mxfp4", *engine_checkpoints.ONLY_IN_035, *dict(LAYERS_ALONE))
+LAYERS_ALONE += [("gptq_channel", "gptq_marlin"), ("gptq_int8", "gptq_marlin"), ("gptq_int8", "moe_wna16")]
+NOT_IN_QWEN3 = (
+    "quark_nvfp4",
+    "quark_int8",
+    "compressed_w8a8",
+    "compressed_mxfp4",
+    *engine_checkpoints.ONLY_IN_035,
+    *dict(LAYERS_ALONE),
+)
 MODELS = [name for name in engine_checkpoints.CONVENTIONS if name not in NOT_IN_QWEN3]
 
 
@@ -41,8 +46,7 @@ def addresses(layer):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_loads_and_is_updated_in_place(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "layout_for", layouts_of("sm_90"))  # other tests pack the portable one
+def test_a_model_loads_and_is_updated_in_place(name, tmp_path, hoppers_layout):
     first, second = (engine_checkpoints.save(name, tmp_path / str(seed), seed) for seed in (0, 1))
     model = load_model(tmp_path / "0")
     assert_computes(layer := layer_of(model), first)
@@ -134,9 +138,12 @@ def test_experts_without_a_gate():
     assert_computes(layer, briskmoe.Experts.from_float(w1.bfloat16(), w2.bfloat16(), activation="relu2"))
 
 
-def test_w8a8_fp8(tmp_path):
-    saved = engine_checkpoints.save("compressed_channel", tmp_path)
-    assert_computes(load_layer(build_layer(quant_config_of(tmp_path, "w8a8_fp8")), tmp_path), saved)
+@pytest.mark.parametrize(
+    ("name", "method"), [("compressed_channel", "w8a8_fp8"), ("compressed_w8a8", "w8a8_int8")]
+)
+def test_sglangs_own_w8a8(name, method, tmp_path):
+    saved = engine_checkpoints.save(name, tmp_path)
+    assert_computes(load_layer(build_layer(quant_config_of(tmp_path, method)), tmp_path), saved)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,13 @@ from support.tiny_models import tiny_model
 SIZES = {"experts": 4, "hidden": 256, "intermediate": 384}
 NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")
 # The plug-in does not serve the first two. The others are tested with compressed-tensors' own files.
-OMITTED = ("w4afp8", "compressed_w4afp8", "compressed_zero_points", "compressed_nvfp4")
+OMITTED = (
+    "w4afp8",
+    "compressed_w4afp8",
+    "compressed_zero_points",
+    "compressed_int8_zero_points",
+    "compressed_nvfp4",
+)
 
 
 def assert_served(folder, expected):
@@ -59,6 +65,7 @@ def assert_served(folder, expected):
         ),
         ("awq", "moe_wna16"),
         ("gptq", "moe_wna16"),
+        ("gptq_int8", "moe_wna16"),
     ],
 )
 def test_each_convention(name, quantization, tmp_path, monkeypatch):
@@ -79,14 +86,15 @@ def test_each_convention(name, quantization, tmp_path, monkeypatch):
         *((preset, None) for preset in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "MXFP4", "NVFP4")),
         ("W4A16", None),
         ("W4A16_ASYM", None),
-        ("W4A16", {"strategy": "channel", "group_size": None}),
+        *((preset, {"strategy": "channel", "group_size": None}) for preset in ("W4A16", "W8A16")),
+        ("W8A8", None),
     ],
 )
 def test_files_from_compressed_tensors(preset, weights, tmp_path):
     written = writers.compressed_tensors(preset, weights, **SIZES)
     for name in [name for name in written.tensors if name.endswith("up_proj.input_scale")]:
         written.tensors[name] = written.tensors[name.replace("up_proj", "gate_proj")]  # as vLLM demands
-    if preset.startswith("W4"):  # vLLM holds these scales in the model's dtype
+    if preset.startswith(("W4A16", "W8A16")):  # vLLM holds these scales in the model's dtype
         written.tensors |= {
             name: scale.bfloat16() for name, scale in written.tensors.items() if "scale" in name
         }

@@ -184,6 +184,8 @@ def test_a_hook_that_has_gone_leaves_the_plug_in_off(logged, monkeypatch):
         "compressed_nvfp4",
         "awq",
         "gptq",
+        "compressed_int8",
+        "compressed_w8a8",
     ],
 )
 def test_the_random_layer_of_each_format_shows_a_swap_of_gate_and_up(name, logged, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEConfig, RoutedExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8
 
+from briskmoe.integrations.engines import speed
 from briskmoe.integrations.vllm import register
 from briskmoe.integrations.vllm._method import BriskMoEMethod
 from briskmoe.specs.target import target_of
@@ -84,10 +85,18 @@ def test_all_ranks_stay_with_vllm_if_one_has_no_experts(mxfp4, logged):
     assert logged() == ["briskmoe leaves experts to vLLM: some ranks hold none"]
 
 
-def test_other_integers_stay_with_vllm(tmp_path, logged):
-    assert_left_to_vllm(
-        logged, "8-bit integers or floats", writers.compressed_tensors("W8A16").save(tmp_path), {}
-    )
+def test_int8_with_one_scale_for_a_matrix_stays_with_vllm(logged):
+    folder = writers.MAKERS / "quark_int8_tensor"
+    assert_left_to_vllm(logged, "not int8_channel", folder, {"model_config": vllm.model_config(folder)})
+
+
+def test_int8_is_served_once_it_has_a_row_in_the_table(logged, unforced_on, tmp_path, monkeypatch):
+    checkpoints.save("compressed_w8a8", tmp_path)
+    unforced_on("sm_90")
+    monkeypatch.setattr(speed, "beaten", dict)
+    assert_left_to_vllm(logged, "faster than triton for int8_channel on sm_90", tmp_path, {})
+    monkeypatch.setattr(speed, "beaten", lambda: {("sm_90", "int8_channel"): ["triton"]})
+    assert is_served(tmp_path, {})
 
 
 def test_a_gpu_without_kernels_stays_with_vllm(mxfp4, logged, gpu):

@@ -10,7 +10,6 @@ from briskmoe.formats.words import pack_words, unpack_words
 from briskmoe.integrations.engines.scheme import Scheme, as_rows
 
 SIDES = {"w1": "w13", "w2": "w2"}  # our name, and the engines'
-_SIGN_BITS = 0x88  # of two nibbles
 _STATIC_SCALES = {"input_scale": "w13_input_scale", "intermediate_scale": "w2_input_scale"}
 
 
@@ -55,14 +54,24 @@ def read_arguments(layer: torch.nn.Module, scheme: Scheme, names: dict[str, str]
 
 def _read(argument: str, parameter: torch.Tensor, scheme: Scheme) -> torch.Tensor:
     tensor = as_rows(parameter)
-    if argument.endswith("zero_point"):
+    if argument.endswith("zero_point"):  # their words run along the outputs
+        if scheme.format == "int8_group":
+            return _flip(_as_bytes(tensor.mT), scheme).view(torch.int8).mT
         return unpack_words(tensor, 1, scheme.awq_words)
-    if argument not in SIDES or not scheme.format.startswith("int4"):
-        return tensor.view(torch.uint8) if tensor.dtype == torch.int8 else tensor
+    if argument not in SIDES or tensor.is_floating_point():
+        return tensor
     if scheme.awq_words:  # an expert at a time, because the steps take several times the weights' memory
         return torch.stack([pack_nibbles(unpack_words(words, 0, awq=True)) for words in tensor])
-    codes = tensor.contiguous().view(torch.uint8)
-    return codes ^ _SIGN_BITS if scheme.signed_nibbles else codes
+    codes = _flip(_as_bytes(tensor), scheme)
+    return codes.view(torch.int8) if scheme.format.startswith("int8") else codes
+
+
+def _as_bytes(words: torch.Tensor) -> torch.Tensor:
+    return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+
+
+def _flip(codes: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    return codes ^ scheme.flipped_bits if scheme.flipped_bits else codes
 
 
 def as_loaded(
@@ -71,12 +80,12 @@ def as_loaded(
     """What the parameter held, from the tensor of that argument with its gate rows first."""
     if interleaved and argument.startswith("w1"):
         plain = plain.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-    if argument.endswith("zero_point"):
+    if argument.endswith("zero_point") and scheme.format == "int8_group":
+        plain = _flip(_as_bytes(plain.mT), scheme).view(layout.dtype).mT
+    elif argument.endswith("zero_point"):
         plain = pack_words(plain, 1, scheme.awq_words, layout.dtype)
     elif argument in SIDES and scheme.awq_words:
         plain = torch.stack([pack_words(unpack_nibbles(codes), 0, True, layout.dtype) for codes in plain])
     elif plain.element_size() == 1:
-        plain = (plain ^ _SIGN_BITS if argument in SIDES and scheme.signed_nibbles else plain).view(
-            layout.dtype
-        )
+        plain = (_flip(_as_bytes(plain), scheme) if argument in SIDES else plain).view(layout.dtype)
     return (plain.mT if layout.transposed else plain).to(layout.dtype).reshape(layout.shape).contiguous()

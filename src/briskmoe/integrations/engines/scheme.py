@@ -8,13 +8,17 @@ import torch
 from briskmoe.checks.arguments import FLOATS, FP8, WIDTH_STEP
 from briskmoe.formats.check import E8M0
 from briskmoe.formats.groups import BLOCK_SIZES
+from briskmoe.formats.registry import FORMATS
 from briskmoe.integrations.engines.declining import NotServed
 
 _SHARD_STEPS = {"unquantized": 1, "fp8_tensor": 1, "fp8_channel": 1, "nvfp4": 16}
 _STATIC_FORMATS = ("fp8_tensor", "fp8_channel", "mxfp4")
 _ZERO_POINTS = ("weight_zero_point", "qzeros")
 # They do not change the weights: scales of activations, and what only the engines' own kernels read.
-_SPARE = ("input_scale", "input_scale_2", "input_global_scale", "weight_shape", "g_idx_sort_indices")
+_SPARE = (
+    *(f"input_{part}" for part in ("scale", "scale_2", "global_scale", "zero_point")),
+    *("weight_shape", "g_idx_sort_indices"),
+)
 _COLUMN_ORDERS = ("g_idx", "weight_g_idx")
 _MISSING = object()
 
@@ -30,10 +34,14 @@ class Scheme:
     global_scale: str | None = None
     block_size: int | None = None
     awq_words: bool = False  # INT4 packed along the outputs, in AWQ's order
-    signed_nibbles: bool = False  # INT4 in two's complement, not offset by 8
+    flipped_bits: int = 0  # in each byte of integer codes: our INT4 is offset, and our INT8 is signed
     bias: str | None = None
     static_scales: bool = False
     precision: str | None = None  # of the activations, where the checkpoint asks for less than our default
+
+    @property
+    def is_integer(self) -> bool:
+        return FORMATS[self.format].is_integer
 
     @property
     def global_scale_divides(self) -> bool:
@@ -72,9 +80,9 @@ def scheme_of(layer: torch.nn.Module, hidden: int, settings: Settings) -> Scheme
     elif up[codes].dtype in FP8:
         scheme = _fp8(named, up[codes], up[scale], settings)
     else:
-        scheme = _four_bits(named, parameters, hidden, settings)
+        scheme = _in_words(named, parameters, hidden, settings)
     known = [codes, scale, scheme.global_scale, scheme.bias, *_SPARE, *_COLUMN_ORDERS]
-    known += _ZERO_POINTS if scheme.format.startswith("int4") else ()
+    known += _ZERO_POINTS if scheme.is_integer else ()
     if unknown := [name for name in parameters if name.removeprefix("w13_").removeprefix("w2_") not in known]:
         raise NotServed(f"they have a parameter {unknown[0]}")
     return replace(scheme, static_scales="input_scale" in up and scheme.format in _STATIC_FORMATS)
@@ -108,30 +116,34 @@ def _fp8(scheme: Scheme, codes: torch.Tensor, scale: torch.Tensor, settings: Set
     return replace(scheme, format="fp8_channel" if scale[0].numel() == codes.shape[1] else "fp8_tensor")
 
 
-def _four_bits(scheme: Scheme, parameters: dict[str, Any], hidden: int, settings: Settings) -> Scheme:
+def _in_words(scheme: Scheme, parameters: dict[str, Any], hidden: int, settings: Settings) -> Scheme:
+    """Integers and FP4, whose parameter has an integer dtype."""
     codes, scale = (as_rows(parameters[f"w13_{name}"]) for name in (scheme.codes, scheme.scale))
     awq_words = codes.dtype == torch.int32 and codes.shape[-1] == hidden
-    if not awq_words and (bits := 8 * codes.element_size() * codes.shape[-1] / hidden) != 4:
+    bits = 4 if awq_words else 8 * codes.element_size() * codes.shape[-1] / hidden
+    if bits not in (4, 8):
         raise NotServed(f"their weights are {bits:g}-bit integers or floats")
-    if scale.dtype == torch.float8_e4m3fn:
+    if bits == 4 and scale.dtype == torch.float8_e4m3fn:
         divides = "w13_weight_global_scale" in parameters
         return replace(
             scheme, format="nvfp4", global_scale="weight_global_scale" if divides else "weight_scale_2"
         )
     takes_fp8 = getattr(settings.get("activation_key"), "dtype", None) in FP8
     precision = "a8" if takes_fp8 or settings.get("input_quant", "input_dtype") else None
-    if scale.dtype in E8M0:
+    if bits == 4 and scale.dtype in E8M0:
         return replace(scheme, format="mxfp4", precision=precision)
-    if scale.dtype not in FLOATS or settings.get("group_size", default=_MISSING) is _MISSING:
+    signed = codes.dtype == torch.int8  # W8A8 and W4AFP8
+    is_integer = (signed and bits == 8) or settings.get("group_size", default=_MISSING) is not _MISSING
+    if scale.dtype not in FLOATS or not is_integer:
         raise NotServed(f"there are no kernels for {codes.dtype} weights with {scale.dtype} scales")
-    signed = codes.dtype == torch.int8  # only W4AFP8 has these
-    scheme = replace(
-        scheme, awq_words=awq_words, signed_nibbles=signed, precision="a8" if signed else precision
-    )
-    return _int4(scheme, parameters, settings)
+    if bits == 8:
+        return _integers(replace(scheme, flipped_bits=0 if signed else 0x80), 8, parameters, settings)
+    if signed:
+        scheme, precision = replace(scheme, flipped_bits=0x88), "a8"
+    return _integers(replace(scheme, awq_words=awq_words, precision=precision), 4, parameters, settings)
 
 
-def _int4(scheme: Scheme, parameters: dict[str, Any], settings: Settings) -> Scheme:
+def _integers(scheme: Scheme, bits: int, parameters: dict[str, Any], settings: Settings) -> Scheme:
     # Some methods make flat placeholders, for tensors of the checkpoint that they do not use.
     shapes = {name.removeprefix("w13_"): each.shape for name, each in parameters.items()}
     may_reorder = any(len(shapes.get(name, ())) == 2 for name in _COLUMN_ORDERS)
@@ -144,6 +156,7 @@ def _int4(scheme: Scheme, parameters: dict[str, Any], settings: Settings) -> Sch
         zero_point = None
     if zero_point == "qzeros" and not scheme.awq_words and parameters["w13_qweight"].dtype == torch.int32:
         raise NotServed("they are GPTQ with zero points")
-    by_row = all(as_rows(parameters[f"{side}_{scheme.scale}"]).shape[-1] == 1 for side in ("w13", "w2"))
-    format = "int4_channel" if by_row and not zero_point else "int4_group"
+    scales = (as_rows(parameters[f"{side}_{scheme.scale}"]) for side in ("w13", "w2"))
+    by_row = not zero_point and all(each.shape[2:].numel() == 1 for each in scales)
+    format = f"int{bits}_{'channel' if by_row else 'group'}"
     return replace(scheme, format=format, zero_point=zero_point)

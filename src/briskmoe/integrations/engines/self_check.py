@@ -113,7 +113,7 @@ def _random(name: str, like: torch.Tensor, scheme: Scheme, generator: torch.Gene
     size = (len(like), *[1] * (like.dim() - 1)) if is_whole else shape
     exponents = torch.randint(-1, 2, size, generator=generator).expand(shape)
     if part == scheme.global_scale or not scheme.global_scale:
-        codes_spread = 1 if "fp8" in scheme.format else 4
+        codes_spread = 1 if "fp8" in scheme.format else 64 if "int8" in scheme.format else 4
         exponents = exponents + torch.tensor(spread / codes_spread).log2().floor().long()
     if dtype in E8M0:
         return (exponents + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
