@@ -1,6 +1,5 @@
 """The whole MoE block of a decoder layer."""
 
-import json
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -80,7 +79,9 @@ class Router(torch.nn.Module):
             )
             shared_gate = shared_gate.flatten()
         options = top_k, scoring, groups, top_groups, renormalize, scale, shared_experts, shared_weight
-        self._rule = json.dumps(check_rule(experts, bias is not None, *options))  # as the op takes it
+        # As the op takes it: JSON, but without `json`, which torch.compile cannot trace.
+        rule = check_rule(experts, bias is not None, *options)
+        self._rule = str(list(rule)).lower().replace("'", '"')
         self._appended = shared_experts
         for name, each in zip(RouterTensors._fields, (weight, bias, logit_bias, shared_gate)):
             self.register_buffer(name, None if each is None else each.detach())

@@ -74,7 +74,7 @@ def test_scales_that_need_other_kernels_load_unless_a_graph_holds_the_old(device
     if device == "cpu":  # Hopper's plans, which launch nothing
         monkeypatch.setattr(packing, "layout_for", lambda stack, arch: FRAGMENTS)
         monkeypatch.setattr(dispatch, "target_for", lambda device: ARCHITECTURES["sm_90"])
-        monkeypatch.setattr(dispatch, "schedule_of", lambda *problem: lambda layer, batch: None)
+        monkeypatch.setattr(dispatch, "launcher_of", lambda *problem: lambda layer, batch: None)
         monkeypatch.setattr(dispatch, "capturing", lambda tensor: True)
     elif torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
         pytest.skip("only Hopper's layout depends on the range of the scales")

@@ -115,19 +115,6 @@ def test_an_unknown_activation_is_refused_before_anything_is_freed(change):
         logits_of(model)
 
 
-def test_changed_weights_are_packed_again():
-    model = tiny_model("qwen3_moe")
-    model.set_experts_implementation("briskmoe")
-    with torch.inference_mode():
-        before = logits_of(model)
-    model.load_state_dict(
-        {name: -value for name, value in model.state_dict().items() if "down" in name}, False
-    )
-    after = logits_of(model)
-    model.set_experts_implementation("eager")
-    assert distance(after, logits_of(model)) < EXACT < distance(after, before)
-
-
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp8", "mxfp4", "nvfp4", "int4_group"])
 def test_conversion_quantizes_and_frees_the_originals(format, calls):
     model = tiny_model("qwen3_moe")

@@ -78,18 +78,11 @@ def test_router_logits_are_still_given():
     assert distance(torch.stack(ours), torch.stack(theirs)) < EXACT
 
 
-class Adapted(torch.nn.Linear):
-    pass
-
-
 def test_other_blocks_are_refused_before_anything_is_freed():
-    other = tiny_model("olmoe", num_experts=4)
-    adapted = tiny_model("deepseek_v3")
-    adapted.model.layers[1].mlp.shared_experts.up_proj.__class__ = Adapted
-    for model, name in ((other, "OlmoeSparseMoeBlock"), (adapted, "Adapted")):
-        with pytest.raises(ValueError, match=f"fuse_blocks: got .* {name};"):
-            convert_experts(model, fuse_blocks=True)
-        assert all(hasattr(each, "down_proj") for each in experts_of(model))
+    model = tiny_model("olmoe", num_experts=4)
+    with pytest.raises(ValueError, match=r"fuse_blocks: got .* OlmoeSparseMoeBlock;"):
+        convert_experts(model, fuse_blocks=True)
+    assert all(hasattr(each, "down_proj") for each in experts_of(model))
 
 
 @pytest.mark.parametrize("part", ["experts", "shared_expert", "shared_expert.up_proj"])
@@ -99,10 +92,3 @@ def test_hooks_on_its_parts_still_run(part):
     for each in model, eager:
         each.model.layers[0].mlp.get_submodule(part).register_forward_hook(lambda _, inputs, y: -y)
     assert distance(logits_of(model), logits_of(eager)) < EXACT
-
-
-def test_an_adapter_around_a_gate_is_refused():
-    model = convert_experts(tiny_model("qwen3_5_moe_text"), fuse_blocks=True)
-    model.model.layers[0].mlp.shared_expert_gate.lora = torch.nn.Linear(128, 1)
-    with pytest.raises(ValueError, match="fuse_blocks: got a gate"):
-        logits_of(model)

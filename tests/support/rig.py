@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from briskmoe.kernels import packing
 from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
-from briskmoe.kernels.layouts.mfma import NAME as MFMA
 from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.kernels.operands import Batch, Layer
 from briskmoe.kernels.ops.top_k import run_route
@@ -39,14 +38,19 @@ class Backend:
         fp8 = self.target.fp8 or torch.float8_e4m3fn
         if len(plan.stages) == 1:
             return oracle.Rounding(plan.up.precision, fp8=fp8)
-        group = plan.up.tile.block_n // (2 if spec.up.gated else 1) if spec.up.layout == ROWS else 0
+        group = (
+            plan.up.tile.block_n // (2 if spec.up.gated else 1)
+            if plan.schedule.startswith("portable.")
+            else 0
+        )
         sum_slack, value_slack = 2.0**-18, 2.0**-16  # float32 arithmetic
         if ON_GPU:  # FP8 products are summed in about 14 bits, 32 at a time; tanh and exp are approximate
             sum_slack, value_slack = max(2.0**-10, spec.up.columns * 2.0**-20), 2.0**-9
         if spec.up.layout == FRAGMENTS:  # a value and its row's largest are both stored in bfloat16 first
             value_slack = 2.0**-7
-        is_mx = spec.up.layout == MFMA and self.target.arch == "gfx950"
-        if spec.up.layout == MFMA:
+        is_cdna = plan.schedule.startswith("cdna.")
+        is_mx = is_cdna and self.target.arch == "gfx950"
+        if is_cdna:
             group = 32 if is_mx else 128
         slack = sum_slack, value_slack
         return oracle.Rounding(*precisions_of(plan), fp8, group, *slack, is_mx)

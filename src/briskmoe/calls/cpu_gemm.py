@@ -1,4 +1,4 @@
-"""The GEMMs of CPU tensors, on weights in the row-major layout.
+"""The GEMMs of CPU tensors, on row-major or borrowed weights.
 
 PyTorch converts FP8 one value at a time. So codes are shifted into the bits of a float16, which it converts
 with vector instructions, and a few rows are decoded at once, into buffers that stay in the cache.
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from briskmoe.checks.sizes import cdiv
 from briskmoe.formats.elements import INT4_ZERO, decode_scale
 from briskmoe.formats.reference import runs_of
+from briskmoe.kernels.layouts import strided
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.specs import StackSpec
 
@@ -31,27 +32,40 @@ class CpuGemm:
         # A row's last block may be ragged, so the buffer is padded.
         self.groups = self.bits.new_empty((rows, cdiv(spec.columns, group), group), dtype=torch.float32)
         self.values = self.groups.flatten(1)[:, : spec.columns]
+        where = spec.where
+        # Gate and up are multiplied in the order in which they lie, which spares a copy.
+        self.alternate = spec.gated and where.codes.half < where.codes.row.strides[-1]
         blocks = torch.arange(spec.outputs, device="cpu") // spec.group_rows
-        of_up = blocks + cdiv(spec.outputs, spec.group_rows)
-        self.scale_rows = (torch.stack((blocks, of_up), 1).flatten() if spec.gated else blocks).split(rows)
+        halves = [blocks, blocks + cdiv(spec.outputs, spec.group_rows)][: spec.halves]
+        self.scale_rows = torch.stack(halves, int(self.alternate)).flatten().split(rows)
+        self.row_scale = strided.by_row(spec, packed.row_scale, where.row_scale)
 
     def __call__(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         z = torch.cat([self._multiply(rows, expert) for expert, rows in runs_of(x, experts)])
-        if self.spec.gated:  # the codes of gate and up alternate
+        if self.alternate:
             z = z.view(len(x), -1, 2).mT.flatten(1)
         z *= _FACTORS.get(self.spec.element, 1)
-        return z if self.packed.row_scale is None else z.mul_(self.packed.row_scale[experts])
+        return z if self.row_scale is None else z.mul_(self.row_scale[experts])
 
     def _multiply(self, x: torch.Tensor, expert: int) -> torch.Tensor:
-        codes = self.packed.codes[expert]
-        if self.is_bf16 and (len(x) == 1 or _HAS_FAST_BF16):
-            return F.linear(x.bfloat16(), codes).float()
+        spec, packed, one = self.spec, self.packed, slice(expert, expert + 1)
+        codes = strided.codes_of(spec, packed, one)[0]
+        codes = (codes.transpose(0, 1) if self.alternate else codes).flatten(0, 1)
+        if spec.element == "fp32" or (self.is_bf16 and (len(x) == 1 or _HAS_FAST_BF16)):
+            return F.linear(x.to(codes.dtype), codes).float()
+        by_group = [strided.by_group(spec, each, one) for each in (packed.group_scale, packed.zero_point)]
         chunks = zip(codes.split(len(self.bits)), self.scale_rows)
-        return torch.cat([F.linear(x, self._decode(expert, *chunk)) for chunk in chunks], 1)
+        return torch.cat([F.linear(x, self._decode(*chunk, *by_group)) for chunk in chunks], 1)
 
-    def _decode(self, expert: int, codes: torch.Tensor, scale_rows: torch.Tensor) -> torch.Tensor:
+    def _decode(
+        self,
+        codes: torch.Tensor,
+        scale_rows: torch.Tensor,
+        scale: torch.Tensor | None,
+        zero_point: torch.Tensor | None,
+    ) -> torch.Tensor:
         """Some rows' weights, without the element's factor and the row scale."""
-        spec, packed, bits, groups, values = self.spec, self.packed, self.bits, self.groups, self.values
+        spec, bits, groups, values = self.spec, self.bits, self.groups, self.values
         if len(codes) < len(bits):
             bits, groups, values = bits[: len(codes)], groups[: len(codes)], values[: len(codes)]
         if spec.bits == 16:
@@ -64,15 +78,14 @@ class CpuGemm:
             values.copy_(_fp8_as_half(codes, bits))
         elif spec.element == "e2m1":
             values.copy_(_e2m1_as_half(codes, bits))
-        elif packed.zero_point is None:
+        elif zero_point is None:
             values.copy_(_nibbles(codes, bits).sub_(INT4_ZERO))
         else:
             values.copy_(_nibbles(codes, bits))
-        if packed.zero_point is not None:  # those of INT4 read the same with a sign
-            groups -= packed.zero_point[expert].view(torch.int8).index_select(0, scale_rows).unsqueeze(2)
-        if packed.group_scale is not None:
-            scale = packed.group_scale[expert].index_select(0, scale_rows)
-            groups *= _as_float(scale, spec.scale_dtype).unsqueeze(2)
+        if zero_point is not None:  # those of INT4 read the same with a sign
+            groups -= zero_point[0].view(torch.int8).index_select(0, scale_rows).unsqueeze(2)
+        if scale is not None:
+            groups *= _as_float(scale[0].index_select(0, scale_rows), spec.scale_dtype).unsqueeze(2)
         return values
 
 

@@ -10,6 +10,7 @@ from briskmoe.formats.chunks import gather_chunks
 from briskmoe.formats.dequantize import dequantize
 from briskmoe.formats.groups import apply_scale
 from briskmoe.kernels import packing
+from briskmoe.kernels.layouts import strided
 from briskmoe.kernels.operands import Batch, Layer, PackedStack
 from briskmoe.specs import StackSpec
 
@@ -65,7 +66,8 @@ def run_in_torch(
     def projection(stage: int, precision: str, static_scale: torch.Tensor | None) -> reference.Projection:
         stack, packed = spec.stacks[stage], layer.stacks[stage]
         rounding = reference.rounding_to(precision, stack.fp8, static_scale)
-        return reference.Projection(gemm(stack, packed, x.dtype), packed.bias, rounding)
+        bias = strided.by_row(stack, packed.bias, stack.where.bias)
+        return reference.Projection(gemm(stack, packed, x.dtype), bias, rounding)
 
     up = projection(0, precision if batch.x_scale is None else "a16", layer.input_scale)
     if spec.is_dense:

@@ -8,7 +8,7 @@ import torch
 from briskmoe.formats.chunks import gather_chunks
 from briskmoe.formats.format import ELEMENT_DTYPES
 from briskmoe.formats.stack import WeightStack
-from briskmoe.kernels.layouts import LAYOUTS, row_major
+from briskmoe.kernels.layouts import LAYOUTS, row_major, strided
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.specs import StackSpec, dtype_name, features_of
 
@@ -48,8 +48,11 @@ def pack(
 
 
 def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -> WeightStack:
-    some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)
-    plain = LAYOUTS[spec.layout].unpack(spec, some)
+    if spec.addressing:
+        plain = strided.unpack(spec, packed, experts)
+    else:
+        some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)
+        plain = LAYOUTS[spec.layout].unpack(spec, some)
     codes = plain.codes.view(ELEMENT_DTYPES[spec.element][0])
     scale, whole_scale = plain.group_scale, None
     if plain.row_scale is not None:

@@ -12,6 +12,6 @@ from briskmoe.specs.call import (
     RoutingRule,
     bucket_of,
 )
-from briskmoe.specs.layer import LayerSpec, StackSpec, dtype_name
+from briskmoe.specs.layer import Addressing, Axis, LayerSpec, StackSpec, Strides, dtype_name
 from briskmoe.specs.plan import BlockPlan, Gemm, Plan, Stage, Tile, gemms_of
 from briskmoe.specs.target import ARCHITECTURES, Feature, Target, features_of, interpreting, target_of

@@ -1,29 +1,28 @@
 """The experts implementation that transformers calls."""
 
-from collections.abc import Iterable
+import json
+from dataclasses import astuple
 
 import torch
 
-from briskmoe.calls.gradients import refuse_backward
-from briskmoe.integrations.transformers._modules import ExpertsModule, pack_module
+from briskmoe.calls.borrowing import borrowed_moe
+from briskmoe.integrations.transformers._modules import ExpertsModule, arguments_of, check_module, settings_of
 from briskmoe.moe import fused_moe
 
 NAME = "briskmoe"
-# Kept outside the module's children, so that its state_dict and `.to()` do not see the copy.
-_COPY = "_briskmoe_copy"
-_COPY_OF = "_briskmoe_copy_of"
+_RECOGNISED = "_briskmoe_activation"
 
 
 def experts_forward(
     module: ExpertsModule, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
+    x = for_kernels(hidden_states)
     if hasattr(module, "packed"):
-        experts = module.packed
+        y = fused_moe(x, module.packed, top_k_weights, top_k_index)
     else:
-        _refresh_copy(module)
-        experts = getattr(module, _COPY)
-    y = fused_moe(for_kernels(hidden_states), experts, top_k_weights, top_k_index)
-    return refuse_backward(y, *module._parameters.values()).to(hidden_states.dtype)
+        given = arguments_of(module) | {"activation": _activation(module, settings_of(module))}
+        y = borrowed_moe(x, top_k_weights, top_k_index, given)
+    return y.to(hidden_states.dtype)
 
 
 def for_kernels(x: torch.Tensor) -> torch.Tensor:
@@ -31,31 +30,14 @@ def for_kernels(x: torch.Tensor) -> torch.Tensor:
     return x.bfloat16() if x.dtype == torch.float32 and x.device.type != "cpu" else x
 
 
-def versions_of(tensors: Iterable[torch.Tensor | None]) -> list[tuple[object, ...]]:
-    """Differs after any of them has moved or been written to."""
-    return [
-        (tensor.data_ptr(), tensor.dtype, tensor.is_inference() or tensor._version)
-        for tensor in tensors
-        if tensor is not None
-    ]
-
-
-@torch.compiler.assume_constant_result  # torch.compile runs it while tracing, and leaves it out of the graph
-def _refresh_copy(module: ExpertsModule) -> None:
-    """Packs the module's weights, unless they are the ones that were packed last time."""
-    weights = versions_of(module._parameters.values())
-    if weights != module.__dict__.get(_COPY_OF):
-        _drop_copy(module)
-        with torch.inference_mode(False), torch.no_grad():
-            module.__dict__.update({_COPY: pack_module(module), _COPY_OF: weights})
-
-
-def _drop_copy(module: ExpertsModule) -> None:
-    for name in (_COPY, _COPY_OF):
-        module.__dict__.pop(name, None)
+@torch.compiler.assume_constant_result  # torch.compile runs it while tracing, and guards `settings`
+def _activation(module: ExpertsModule, settings: tuple[object, ...]) -> str:
+    """Recognising it takes milliseconds, so that is done only when the module's settings have changed."""
+    if getattr(module, _RECOGNISED, [None])[0] != settings:
+        setattr(module, _RECOGNISED, (settings, json.dumps(astuple(check_module(module, in_place=True)))))
+    return getattr(module, _RECOGNISED)[1]
 
 
 def drop_weights(module: ExpertsModule) -> None:
-    _drop_copy(module)
     for name in list(module._parameters):
         delattr(module, name)

@@ -8,13 +8,10 @@ import torch
 
 from briskmoe.block import Router, moe_block
 from briskmoe.calls.gradients import refuse_backward
-from briskmoe.experts import Experts
-from briskmoe.integrations.transformers._backend import for_kernels, versions_of
-from briskmoe.integrations.transformers._modules import check_module
+from briskmoe.integrations.transformers._backend import for_kernels
+from briskmoe.integrations.transformers._modules import constant
 
 Block = Any  # as with the experts, there is no base class
-# Kept outside the block's children, so that its state_dict and `.to()` do not see them.
-_PARTS, _PARTS_OF = "_briskmoe_parts", "_briskmoe_parts_of"
 
 
 def _deepseek_options(block: Block) -> dict[str, Any]:
@@ -37,7 +34,7 @@ _OPTIONS: dict[str, Callable[[Block], dict[str, Any]]] = {
     "GraniteMoeMoE": lambda block: {},
     "MixtralSparseMoeBlock": lambda block: {},
     "Qwen3MoeSparseMoeBlock": lambda block: {"renormalize": bool(block.gate.norm_topk_prob)},
-    "Qwen3_5MoeSparseMoeBlock": lambda block: {"shared_gate": block.shared_expert_gate.weight},
+    "Qwen3_5MoeSparseMoeBlock": lambda block: {},
 }
 
 
@@ -47,7 +44,7 @@ def check_block(block: Block) -> None:
         raise ValueError(
             f"fuse_blocks: got a model whose block is a {name}; expected one of {', '.join(_OPTIONS)}"
         )
-    _make_parts(block)
+    _router_of(block)
 
 
 def fuse_block(block: Block) -> None:
@@ -55,55 +52,35 @@ def fuse_block(block: Block) -> None:
 
 
 def _forward(block: Block, hidden_states: torch.Tensor) -> Any:
-    # moe_block calls no module, so their hooks would not run. Mixtral adds noise in training.
-    if _has_hooks(block) or (block.training and getattr(block, "jitter_noise", 0)):
+    gate = _gate_of(block)
+    is_noisy = block.training and getattr(block, "jitter_noise", 0)  # as Mixtral is in training
+    if is_noisy or not (_is_bare(gate) and _is_bare(block.experts)):
         return type(block).forward(block, hidden_states)
-    _refresh_parts(block)
-    router, shared = getattr(block, _PARTS)
-    x = for_kernels(hidden_states.flatten(0, -2))
-    y, weights, _ = moe_block(x, router, block.experts.packed, shared, return_routing=True)
-    if torch.is_grad_enabled():  # the router and the shared expert were made from these
-        y = refuse_backward(y, *block.parameters())
-    y = y.to(hidden_states.dtype).view(hidden_states.shape)
+    x = hidden_states.flatten(0, -2)
+    y, weights, _ = moe_block(for_kernels(x), _router_of(block), block.experts.packed, return_routing=True)
+    if torch.is_grad_enabled():
+        y = refuse_backward(y, *gate.parameters())
+    y = y.to(x.dtype)
+    if hasattr(block, "shared_expert_gate"):
+        y = torch.addcmul(y, block.shared_expert(x), block.shared_expert_gate(x).sigmoid())
+    elif hasattr(block, "shared_experts"):
+        y = y + block.shared_experts(x)
+    y = y.view(hidden_states.shape)
     return (y, weights) if type(block).__name__ == "GptOssMLP" else y
 
 
-def _has_hooks(block: Block) -> bool:
-    return any(
-        part._forward_hooks or part._forward_pre_hooks for part in block.modules() if part is not block
-    )
+def _is_bare(part: torch.nn.Module) -> bool:
+    """`moe_block` calls no module, so it would miss a hook, an adapter, or offloading's `forward`."""
+    has_hooks = part._forward_hooks or part._forward_pre_hooks or "forward" in part.__dict__
+    return not has_hooks and all(name in ("packed", "act_fn") for name in part._modules)
 
 
 def _gate_of(block: Block) -> Any:
     return block.gate if hasattr(block, "gate") else block.router
 
 
-@torch.compiler.assume_constant_result  # torch.compile runs it while tracing, and leaves it out of the graph
-def _refresh_parts(block: Block) -> None:
-    """Makes them again if the block's own tensors have moved or changed."""
-    versions = versions_of([*block.parameters(), *block.buffers()])
-    if versions != block.__dict__.get(_PARTS_OF):
-        with torch.inference_mode(False), torch.no_grad():
-            block.__dict__.update({_PARTS: _make_parts(block), _PARTS_OF: versions})
-
-
-def _make_parts(block: Block) -> tuple[Router, Experts | None]:
+def _router_of(block: Block) -> Router:
+    """Made for each call, from the tensors and settings as they are now."""
     gate = _gate_of(block)
-    for part in (gate, getattr(block, "shared_expert_gate", gate)):
-        if next(part.children(), None) is not None:  # an adapter's wrapper shows the weight that it wraps
-            raise ValueError(
-                f"fuse_blocks: got a gate that is a {type(part).__name__}; expected the model's own"
-            )
-    router = Router(gate.weight, gate.top_k, **_OPTIONS[type(block).__name__](block))
-    shared = getattr(block, "shared_expert", getattr(block, "shared_experts", None))
-    if shared is None:
-        return router, None
-    layers = shared.gate_proj, shared.up_proj, shared.down_proj
-    for layer in layers:
-        if type(layer) is not torch.nn.Linear or layer.bias is not None:
-            raise ValueError(
-                f"fuse_blocks: got a shared expert with a {type(layer).__name__}; "
-                "expected plain Linear layers without a bias"
-            )
-    w1, w2 = torch.cat([layer.weight for layer in layers[:2]]).detach(), layers[2].weight.detach()
-    return router, Experts.from_float(w1[None], w2[None], activation=check_module(block.experts))
+    options = _OPTIONS[type(block).__name__](block) | {"top_k": gate.top_k}
+    return Router(gate.weight, **{name: constant(value) for name, value in options.items()})

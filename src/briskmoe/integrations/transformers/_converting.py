@@ -21,7 +21,7 @@ def convert_experts(
 
     With no `format` the weights keep the one that they have. `options` go to `Experts.from_float`.
     If a layer fails, it and the later ones keep their weights, and the model still runs.
-    With `fuse_blocks`, each block's router and shared expert also run in `moe_block`.
+    With `fuse_blocks`, each block's router and routed experts run as one `moe_block`.
     """
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model: got {type(model).__name__}; expected a transformers PreTrainedModel")

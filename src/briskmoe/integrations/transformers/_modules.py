@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from briskmoe.activation import NAMES, Activation
 from briskmoe.experts import Experts
@@ -18,6 +19,7 @@ _KNOWN_TENSORS = frozenset(
     for projection in ("gate_up_proj", "up_proj", "down_proj")
     for suffix in ("", "_bias", "_scale_inv", "_activation_scale")
 )
+_SETTINGS = "limit", "swiglu_limit", "alpha", "swiglu_alpha", "limit_after_act", "gate_softcap", "up_softcap"
 
 
 def experts_modules(model: torch.nn.Module) -> dict[str, ExpertsModule]:
@@ -31,9 +33,11 @@ def experts_modules(model: torch.nn.Module) -> dict[str, ExpertsModule]:
     return found
 
 
-def check_module(module: ExpertsModule) -> Activation:
+def check_module(module: ExpertsModule, in_place: bool = False) -> Activation:
     """Returns its activation. Raises ValueError if it computes anything that the kernels would leave out."""
     extras = {name for name, _ in module.named_parameters()} - _KNOWN_TENSORS
+    if in_place:  # reading a weight applies these, which is how PEFT adds an adapter
+        extras = {name for name in extras if not name.startswith("parametrizations.")}
     if getattr(module, "has_post_expert_norm", False):
         extras.add("a norm on each expert's output")
     if extras:
@@ -44,30 +48,52 @@ def check_module(module: ExpertsModule) -> Activation:
     return _recognise_activation(module)
 
 
-def pack_module(module: ExpertsModule, format: str | None = None, **options: Any) -> Experts:
-    """With no `format`, the weights keep the one that they have."""
+def constant(setting: Any) -> Any:
+    """torch.compile would turn a number into a variable once it has seen it change."""
+    return guard_scalar(setting) if isinstance(setting, int | float) else setting
+
+
+def settings_of(module: ExpertsModule) -> tuple[object, ...]:
+    """What its activation depends on."""
+    function = getattr(module, "act_fn", None)
+    kind = type(function) if isinstance(function, torch.nn.Module) else function
+    return (
+        kind,
+        module.__dict__.get("_apply_gate"),
+        *[constant(getattr(module, name, None)) for name in _SETTINGS],
+    )
+
+
+def arguments_of(module: ExpertsModule) -> dict[str, Any]:
+    """Those of `Experts.from_quantized` but the activation. The weights are the module's own, or views."""
     up = "gate_up_proj" if module.has_gate else "up_proj"
-    w1, w2 = getattr(module, up).detach(), module.down_proj.detach()
+    w1, w2 = getattr(module, up), module.down_proj
     if w1.is_meta:
         raise ValueError(
             f"{type(module).__name__} has weights that are offloaded or not loaded; expected real ones"
         )
-    model: dict[str, Any] = {"activation": check_module(module), "interleaved": not module.is_concatenated}
-    model["weight_on_input"] = getattr(module, "weight_on_input", False)
-    if module.has_bias:
-        model |= {
-            "w1_bias": getattr(module, f"{up}_bias").detach(),
-            "w2_bias": module.down_proj_bias.detach(),
-        }
     if module.is_transposed:
         w1, w2 = w1.mT, w2.mT
-    if w1.itemsize > 1:
-        return Experts.from_float(w1, w2, format or "unquantized", **(model | options))
-    stored = _stored_arguments(module, up, w1, w2)
-    if format in (None, stored["format"]) and options.keys() <= {"precision", "device"}:
-        return Experts.from_quantized(**(stored | model | options))
-    w1, w2 = Experts.from_quantized(**stored).dequantize()
-    return Experts.from_float(w1, w2, format or stored["format"], **(model | options))
+    given = {"format": "unquantized", "w1": w1, "w2": w2, "interleaved": not module.is_concatenated}
+    given["weight_on_input"] = getattr(module, "weight_on_input", False)
+    if module.has_bias:
+        given |= {"w1_bias": getattr(module, f"{up}_bias"), "w2_bias": module.down_proj_bias}
+    return given if w1.dtype.itemsize > 1 else given | _stored_arguments(module, up, w1, w2)
+
+
+def pack_module(module: ExpertsModule, format: str | None = None, **options: Any) -> Experts:
+    """With no `format`, the weights keep the one that they have."""
+    given: dict[str, Any] = arguments_of(module) | {"activation": check_module(module)}
+    if given["format"] == "unquantized":
+        w1, w2 = given["w1"].detach(), given["w2"].detach()
+    elif format in (None, given["format"]) and options.keys() <= {"precision", "device"}:
+        return Experts.from_quantized(**(given | options))
+    else:
+        w1, w2 = Experts.from_quantized(**given).dequantize()
+    kept = given.keys() & {"activation", "interleaved", "weight_on_input", "w1_bias", "w2_bias"}
+    return Experts.from_float(
+        w1, w2, format or given["format"], **({name: given[name] for name in kept} | options)
+    )
 
 
 def _stored_arguments(module: ExpertsModule, up: str, w1: torch.Tensor, w2: torch.Tensor) -> dict[str, Any]:
@@ -76,14 +102,16 @@ def _stored_arguments(module: ExpertsModule, up: str, w1: torch.Tensor, w2: torc
     stored: dict[str, Any]
     if w1.dtype == torch.int8:
         w1, w2 = w1.view(torch.uint8), w2.view(torch.uint8)
-        scales = [scale.to(torch.float8_e8m0fnu) if scale.itemsize > 1 else scale for scale in scales]
+        scales = [scale.to(torch.float8_e8m0fnu) if scale.dtype.itemsize > 1 else scale for scale in scales]
         stored = {"format": "mxfp4", "precision": "a8"}
     elif module.block_size is None:
         scales = [scale.float().flatten(1) for scale in scales]
         stored = {"format": "fp8_tensor"}
         if module.activation_scheme == "static":
-            stored["input_scale"] = getattr(module, f"{up}_activation_scale").detach().max().reshape(1)
-            stored["intermediate_scale"] = module.down_proj_activation_scale.detach().max().reshape(1)
+            stored["input_scale"] = (
+                getattr(module, f"{up}_activation_scale").detach().max().float().reshape(1)
+            )
+            stored["intermediate_scale"] = module.down_proj_activation_scale.detach().max().float().reshape(1)
     elif tuple(module.block_size) == (1, 32):
         stored = {"format": "mxfp8"}
     elif module.block_size[0] == module.block_size[1]:

@@ -1,4 +1,4 @@
-"""One GEMM of a layer on the row-major layout: find the rows, multiply, finish."""
+"""One GEMM of a layer on row-major or borrowed weights: find the rows, multiply, finish."""
 
 from dataclasses import dataclass, replace
 
@@ -9,6 +9,7 @@ import triton.language as tl
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
 from briskmoe.kernels.ops.activation import activate
+from briskmoe.kernels.ops.addressing import row_offsets
 from briskmoe.kernels.ops.elements import encode_fp8, fp8_scale, store_mxfp4
 from briskmoe.kernels.ops.slots import await_inputs, local_expert, tile_of_turn
 from briskmoe.kernels.portable.main_loop import multiply
@@ -145,7 +146,6 @@ def _gemm(
     UNITS: tl.constexpr = PASS.units
     FULL_SUMS: tl.constexpr = PASS.full_sums
     N: tl.constexpr = G.stack.rows
-    HALVES: tl.constexpr = 2 if G.stack.gated else 1
     BLOCKS: tl.constexpr = (N + ROWS - 1) // ROWS
     await_inputs(G.dependent)
     if G.role == "dense":
@@ -158,17 +158,12 @@ def _gemm(
         if expert >= 0:
             column = tile % BLOCKS * ROWS + tl.arange(0, ROWS)
             inside = exists[:, None] & (column < N)[None, :]
-            packed_row = tl.minimum(column, N - 1)
-            half, output = expert.to(tl.int64) * HALVES + packed_row % HALVES, packed_row // HALVES
-            given_row = half * G.stack.outputs + output
+            weight_row = column % N
             if PASS.multiplies:
                 source_row = (slot // G.top_k).to(tl.int64) if G.role == "up" else row
-                scale_rows: tl.constexpr = (G.stack.outputs + G.stack.group_rows - 1) // G.stack.group_rows
-                scale_row = half * scale_rows + output // G.stack.group_rows
-                code_row = expert.to(tl.int64) * N + packed_row
                 z = tl.trans(
                     multiply(
-                        source, source_row, stack, code_row, scale_row, tl.program_id(1), UNITS, FULL_SUMS, G
+                        source, source_row, stack, expert, weight_row, tl.program_id(1), UNITS, FULL_SUMS, G
                     )
                 )
             else:
@@ -180,11 +175,12 @@ def _gemm(
                 tl.store(partials + (tl.program_id(1) * rows + row)[:, None] * N + column[None, :], z, inside)
             else:
                 if stack.row_scale is not None:
-                    z *= tl.load(stack.row_scale + given_row)[None, :]
+                    z *= tl.load(stack.row_scale + row_offsets(expert, weight_row, "row_scale", G))[None, :]
                 if G.weighted and G.role == "up":
                     z *= tl.load(routing.weights + slot)[:, None]
                 if stack.bias is not None:
-                    z += tl.load(stack.bias + given_row).to(tl.float32)[None, :]
+                    bias = tl.load(stack.bias + row_offsets(expert, weight_row, "bias", G))
+                    z += bias.to(tl.float32)[None, :]
                 if G.role == "up":
                     if G.stack.gated:
                         gate, up = tl.split(tl.reshape(z, [TOKENS, ROWS // 2, 2]))

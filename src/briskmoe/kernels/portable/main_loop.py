@@ -4,19 +4,28 @@ import triton
 import triton.language as tl
 
 from briskmoe.kernels.operands import Activations, PackedStack
+from briskmoe.kernels.ops.addressing import offset_of_column, row_offsets
 from briskmoe.kernels.ops.elements import decode_e2m1, decode_e8m0, decode_fp8, scale_groups, split_nibbles
 
 
 @triton.jit
 def _load_columns(
-    base: tl.tensor, row: tl.tensor, first: tl.tensor, PER_ITEM: tl.constexpr, G: tl.constexpr
+    base: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    PER_ITEM: tl.constexpr,
+    G: tl.constexpr,
+    IS_WEIGHT: tl.constexpr = False,
 ) -> tl.tensor:
-    """One step of some rows of a matrix in which an item stands for `PER_ITEM` columns."""
+    """One step of some rows. An item stands for `PER_ITEM` columns. A weight's `row` is an offset."""
     ITEMS: tl.constexpr = G.stack.columns // PER_ITEM
     item = tl.multiple_of(first // PER_ITEM, G.tile.block_k // PER_ITEM) + tl.arange(
         0, G.tile.block_k // PER_ITEM
     )
-    address = base + row[:, None] * ITEMS + item[None, :]
+    if IS_WEIGHT:
+        address = base + row[:, None] + offset_of_column(item, "codes", G)[None, :]
+    else:
+        address = base + row[:, None] * ITEMS + item[None, :]
     if G.stack.columns % G.tile.block_k == 0:
         items = tl.load(address)
     else:
@@ -31,7 +40,7 @@ def _load_groups(
     """The scale or zero point of every `SPAN` columns of one step."""
     GROUPS: tl.constexpr = (G.stack.columns + G.stack.group - 1) // G.stack.group
     group = tl.minimum((first + tl.arange(0, G.tile.block_k // SPAN) * SPAN) // G.stack.group, GROUPS - 1)
-    return tl.load(base + row[:, None] * GROUPS + group[None, :])
+    return tl.load(base + row[:, None] + offset_of_column(group, "group_scale", G)[None, :])
 
 
 @triton.jit
@@ -42,11 +51,21 @@ def _as_integers(values: tl.tensor, G: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _int4_in_order(codes: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = G.stack.where.nibble_rows
+    nibbles = split_nibbles(codes)
+    if ROWS:
+        eights = tl.reshape(nibbles ^ 8, [nibbles.shape[0], nibbles.shape[1] // 8, ROWS, 8 // ROWS])
+        nibbles = tl.reshape(tl.permute(eights, 0, 1, 3, 2), nibbles.shape)
+    return nibbles
+
+
+@triton.jit
 def _decode_codes(codes: tl.tensor, zero_points: tl.tensor, G: tl.constexpr) -> tl.tensor:
     if G.stack.element == "e2m1":
         values = decode_e2m1(split_nibbles(codes))
     elif G.stack.format.is_integer:
-        values = _as_integers(split_nibbles(codes) if G.stack.bits == 4 else codes, G)
+        values = _as_integers(_int4_in_order(codes, G) if G.stack.bits == 4 else codes, G)
         if zero_points is not None:
             groups = tl.reshape(
                 values, [values.shape[0], zero_points.shape[1], values.shape[1] // zero_points.shape[1]]
@@ -77,8 +96,8 @@ def multiply(
     source: Activations,
     source_row: tl.tensor,
     stack: PackedStack,
-    code_row: tl.tensor,
-    scale_row: tl.tensor,
+    expert: tl.tensor,
+    row: tl.tensor,
     part: tl.tensor,
     UNITS: tl.constexpr,
     FULL_SUMS: tl.constexpr,
@@ -99,10 +118,13 @@ def multiply(
     STEPWISE: tl.constexpr = G.precision == "a8" and (
         G.input_group > 0 or (UNITS == "fp8" and GROUP > 0) or not FULL_SUMS
     )
+    code_row = row_offsets(expert, row, "codes", G)
+    if GROUP:
+        scale_row = row_offsets(expert, row, "group_scale", G)
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     for step in range(part * STEPS, tl.minimum((part + 1) * STEPS, (G.stack.columns + DEPTH - 1) // DEPTH)):
         first = step * DEPTH
-        codes = _load_columns(stack.codes, code_row, first, 2 if G.stack.bits == 4 else 1, G)
+        codes = _load_columns(stack.codes, code_row, first, 2 if G.stack.bits == 4 else 1, G, IS_WEIGHT=True)
         x = _load_columns(source.data, source_row, first, 2 if G.precision == "a4" else 1, G)
         if G.precision == "a4":
             x_exponents = _load_columns(source.scales, source_row, first, 32, G)

@@ -54,8 +54,9 @@ def precisions_of(stack: StackSpec, target: Target) -> list[str]:
     return ["a4"] * ("a4" in stack.format.precisions) + ["a8"] * bool(has_a8) + ["a16"]
 
 
-def steps_that_fit(block_n: int, block_m: int, block_k: int, target: Target) -> int:
-    return target.shared_bytes // (2 * (block_n + block_m) * block_k)
+def steps_that_fit(stack: StackSpec, block_n: int, block_m: int, block_k: int, target: Target) -> int:
+    weight_bytes = 4 if stack.element == "fp32" else 2
+    return target.shared_bytes // ((weight_bytes * block_n + 2 * block_m) * block_k)
 
 
 def _block_ms(rows: float) -> list[int]:
@@ -88,7 +89,7 @@ def _stages(stack: StackSpec, precision: str, block_m: int, groups: int, target:
         # An FP8 step may not outlast its input's scale, and the widest tiles are short of registers.
         if precision != "a8" and block_m < _BLOCK_MS[-1]:
             block_k = max(block_k, _WIDEST_LOAD_BITS * warps * target.lanes // (block_n * stack.bits))
-        stages = _steps_in_flight(steps_that_fit(block_n, block_m, block_k, target), target)
+        stages = _steps_in_flight(steps_that_fit(stack, block_n, block_m, block_k, target), target)
         if stages < 1:
             continue
         is_starved = 2 * groups * cdiv(stack.rows, block_n) <= target.sm_count

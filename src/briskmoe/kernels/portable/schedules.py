@@ -1,8 +1,8 @@
-"""The portable schedules: one Triton GEMM for every GPU and format, on row-major weights."""
+"""The portable schedules: one Triton GEMM for every GPU and format, on row-major or borrowed weights."""
 
 from functools import partial
 
-from briskmoe.kernels.layouts import row_major
+from briskmoe.kernels.layouts import row_major, strided
 from briskmoe.kernels.portable import rules
 from briskmoe.kernels.ranking import untimed_cost
 from briskmoe.kernels.schedule import DENSE, MOE, Schedule
@@ -26,7 +26,7 @@ def _why_not_stage(stack: StackSpec, stage: Stage, target: Target) -> str | None
         return f"the sizes of {tile.name} are not powers of two in the kernel's range"
     if stage.precision not in rules.precisions_of(stack, target):
         return f"{stack.format} has no {stage.precision} GEMM on {target.arch}"
-    fitting = rules.steps_that_fit(tile.block_n, tile.block_m, tile.block_k, target)
+    fitting = rules.steps_that_fit(stack, tile.block_n, tile.block_m, tile.block_k, target)
     if not (fitting and 1 <= tile.stages <= max(fitting, 2) and 1 <= tile.split_k <= 64):
         return f"{tile.name} does not fit in shared memory, or has no stages or parts"
     return None
@@ -36,7 +36,7 @@ SCHEDULES = [
     Schedule(
         name=f"portable.{path}",
         path=path,
-        layouts=(row_major.NAME,),
+        layouts=(row_major.NAME, strided.STRIDED, strided.SHUFFLED),
         features=Feature.NONE,
         layers=(MOE,) if path == DIRECT else (MOE, DENSE),
         has_atomic_sums=True,

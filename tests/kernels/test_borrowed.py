@@ -1,0 +1,72 @@
+"""Kernels and the CPU path on a caller's own tensors, in each order that they may lie in."""
+
+import json
+from dataclasses import astuple
+
+import pytest
+
+from briskmoe.calls import borrowing, dispatch
+from briskmoe.specs import PATHS
+from support.layers import random_inputs, random_model
+from support.oracles import oracle
+from support.rig import DEVICE, MAIN, Rig, case
+
+
+def interleaved(rows):
+    return rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def sliced(w):
+    """With gaps between its rows, and a start that is not aligned."""
+    wider = w.new_zeros(len(w), w.shape[1] + 1, w.shape[2] + 16)
+    return wider[:, 1:, 1 : 1 + w.shape[2]].copy_(w)
+
+
+ORDERS = {"rows": lambda w: w, "transposed": lambda w: w.mT.contiguous().mT, "sliced": sliced}
+CASES = [
+    ("bf16", "rows", "halves"),
+    ("bf16", "transposed", "interleaved"),
+    ("fp16", "transposed", "halves"),
+    ("float32", "rows", "ungated"),
+    ("fp8_tensor", "sliced", "halves"),
+    ("fp8_channel", "rows", "interleaved"),
+    ("fp8_block", "rows", "halves"),
+    ("fp8_block32_e8m0", "transposed", "halves"),
+    ("mxfp8", "rows", "halves"),
+    ("mxfp4", "sliced", "interleaved"),
+]
+
+
+def lent(storage, order, gate, device):
+    """A model, and `borrowed_moe`'s arguments for it."""
+    model = random_model(storage.replace("float32", "bf16"), 3, 160, 96, gated=gate != "ungated", biases=True)
+    given = {"format": model.up.format.name, "block_size": model.up.block or None, "weight_on_input": False}
+    given |= {"interleaved": gate == "interleaved", "activation": json.dumps(astuple(model.activation))}
+    for name, stack, bias in ("w1", model.up, model.up_bias), ("w2", model.down, model.down_bias):
+        codes = stack.codes.float() if storage == "float32" else stack.codes
+        for key, tensor in (name, codes), (f"{name}_scale", stack.scale), (f"{name}_bias", bias):
+            if tensor is not None:
+                tensor = (interleaved(tensor) if name == "w1" and given["interleaved"] else tensor).to(device)
+                given[key] = ORDERS[order](tensor) if tensor.dim() == 3 else tensor
+    return model, given
+
+
+@pytest.mark.parametrize(("storage", "order", "gate"), CASES)
+def test_on_the_cpu(storage, order, gate):
+    model, given = lent(storage, order, gate, "cpu")
+    inputs = random_inputs(model, 9, top_k=2)
+    got = borrowing.borrowed_moe(inputs.x.float(), inputs.weights, inputs.ids, given)
+    assert oracle.relative_error(got, oracle.moe(model, inputs).values) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("backend", "storage", "order", "gate", "path"),
+    [case(MAIN, *each, PATHS[-1 - at % 3]) for at, each in enumerate(CASES)],
+)
+def test_in_kernels(backend, storage, order, gate, path, monkeypatch):
+    model, given = lent(storage, order, gate, DEVICE)
+    rig, inputs = Rig(backend, model), random_inputs(model, 9, top_k=2)
+    monkeypatch.setattr(dispatch, "moe", lambda layer, *call: layer)
+    rig.layer = borrowing.borrowed_moe(*inputs.to(DEVICE)[:3], given)
+    rig.spec = rig.layer.spec
+    rig.check(inputs, rig.plan(inputs, path))
