@@ -11,6 +11,7 @@ from briskmoe.plans.tables import load_tables
 from briskmoe.routing import route
 from briskmoe.warming import warm_up
 
+__version__ = "0.2.0"
 __all__ = [
     "Activation",
     "Experts",

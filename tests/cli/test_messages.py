@@ -21,7 +21,7 @@ def test_an_export_command_keeps_the_folder_as_text(tmp_path):
 def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert re.fullmatch(r"briskmoe \d+\.\d+\S*\n", capsys.readouterr().out)
+    assert capsys.readouterr().out == f"briskmoe {briskmoe.__version__}\n"
 
 
 def test_only_the_stray_flag_is_named(capsys):

@@ -1,6 +1,7 @@
 """Say whether briskmoe would help a model, and which plans it gets; check tables and bundles."""
 
 import argparse
+import importlib.metadata
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -8,12 +9,12 @@ from pathlib import Path
 
 import torch
 
+from briskmoe import __version__
 from briskmoe.bundles.bundle import open_bundles
 from briskmoe.cli import advice
 from briskmoe.cli.cards import architecture_of
 from briskmoe.cli.shape_options import add_kind_options, add_shape_options, given_flags, shapes_from
 from briskmoe.cli.terminal import printable
-from briskmoe.cli.versions import package_version
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import choose
@@ -151,7 +152,9 @@ def _describe_bundles(folder: Path) -> int:
 
 
 def _describe_installation() -> int:
-    print(*map(package_version, ("briskmoe", "torch", "triton")), sep="\n")
+    packages = importlib.metadata.packages_distributions().get("triton", ())  # ROCm's has another name
+    tritons = [f"{name} {importlib.metadata.version(name)}" for name in packages] or ["no triton"]
+    print(f"briskmoe {__version__}", f"torch {torch.__version__}", *tritons, sep="\n")
     for index in range(torch.cuda.device_count()):
         try:
             target = target_of(torch.device("cuda", index))

@@ -7,8 +7,8 @@ import re
 import sys
 from collections.abc import Sequence
 
+from briskmoe import __version__
 from briskmoe.cli.terminal import printable
-from briskmoe.cli.versions import package_version
 
 COMMANDS = {
     "bench": "time a layer and check its result",
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="briskmoe", description="Fused, quantized mixture-of-experts layers."
     )
-    parser.add_argument("--version", action="version", version=package_version("briskmoe"))
+    parser.add_argument("--version", action="version", version=f"briskmoe {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary)
