@@ -1,8 +1,9 @@
-"""Time moe_block, batched_moe and the variants of fused_moe, each beside what it is judged by."""
+"""Time moe_block, batched_moe, batch invariance and a call's host time, each beside what it is judged by."""
 
 import argparse
 import functools
 import statistics
+import timeit
 from dataclasses import replace
 
 import torch
@@ -21,15 +22,14 @@ BLOCKS = {  # the layer, its router's options, and whether the shared expert has
     "DeepSeek-V3, TP8": (PRESETS["dsv3-tp8"][0], DEEPSEEK_ROUTER, False),
 }
 DEEPSEEK_EP8, CAPACITY = PRESETS["dsv3-ep8"][0], 1024
-OPTIONS = {
-    "batch_invariant=True": (dict(batch_invariant=True), (1, 8, 32, 128, 512, 2048, 8192)),
-    "deterministic=False": (dict(deterministic=False), (2048, 8192)),
-}
+INVARIANT_TOKENS = 1, 8, 32, 128, 512, 2048, 8192
+HOST_CALLS, HOST_ROUNDS = 50, 41  # few enough calls at once that the launch queue never fills
+DEVICE = "cuda"
 
 
 def timed(runs, batches):
     """Microseconds of each of several ways to compute one result. Raises if they disagree."""
-    timings = [time_calls(run, batches, "cuda") for run in runs]
+    timings = [time_calls(run, batches, DEVICE) for run in runs]
     first = torch.cat(timings[0].outputs).float()
     for timing in timings[1:]:
         # The median row, since a router in 16 bits now and then chooses another expert.
@@ -40,7 +40,7 @@ def timed(runs, batches):
 
 
 def batches_of(shape, tokens):
-    return [random_batch(shape, tokens, "cuda") for _ in range(calls_per_round(tokens))]
+    return [random_batch(shape, tokens, DEVICE) for _ in range(calls_per_round(tokens))]
 
 
 def separate_calls(x, router, shared, experts, rule, gated, first_expert):
@@ -58,15 +58,15 @@ def block(ceilings):
     """Each call of a graph has a router and a shared expert of its own, so that they are cold."""
     yield "Block", "Tokens", "`moe_block`", "Separate calls", "`fused_moe` alone", "Reading the rest"
     for name, (shape, rule, gated) in BLOCKS.items():
-        experts, parts = random_weights(shape, "cuda"), []
+        experts, parts = random_weights(shape, DEVICE), []
         for _ in range(calls_per_round(1)):
-            rows = torch.randn(shape.experts + 1, shape.hidden, device="cuda").bfloat16() / shape.hidden**0.5
-            bias = torch.zeros(shape.experts, device="cuda") if rule else None
+            rows = torch.randn(shape.experts + 1, shape.hidden, device=DEVICE).bfloat16() / shape.hidden**0.5
+            bias = torch.zeros(shape.experts, device=DEVICE) if rule else None
             router = briskmoe.Router(rows[:-1], 8, bias=bias, shared_gate=rows[-1] if gated else None, **rule)
-            parts.append((router, random_weights(replace(shape, experts=1, top_k=1), "cuda")))
+            parts.append((router, random_weights(replace(shape, experts=1, top_k=1), DEVICE)))
         read = ceilings.floor_microseconds(rows.nbytes + parts[0][1].nbytes, 0, fp8=False)
         for tokens in (1, 2, 4, 8):
-            xs, one = [batch[0] for batch in batches_of(shape, tokens)], torch.ones(tokens, 1, device="cuda")
+            xs, one = [batch[0] for batch in batches_of(shape, tokens)], torch.ones(tokens, 1, device=DEVICE)
             model = dict(experts=experts, rule=rule, gated=gated, first_expert=(one, 0 * one.int()))
             runs = [
                 lambda x, router, shared, experts=experts: briskmoe.moe_block(x, router, experts, shared),
@@ -85,88 +85,77 @@ def layer_call(experts, **options):
     return lambda x, weights, ids: briskmoe.fused_moe(x, experts, weights, ids, **options)
 
 
-def expert_major_inputs(shape):
-    """Rows in bf16, and in FP8 with their scales laid out as DeepEP gives them."""
-    x = torch.randn(shape.experts, CAPACITY, shape.hidden, device="cuda", dtype=torch.bfloat16)
-    scales = torch.ones(len(x), shape.hidden // 128, CAPACITY, device="cuda").mT
-    return x, x.to(torch.float8_e4m3fn), scales
-
-
-def counts_about(rows, experts):
-    return torch.poisson(torch.full((experts.num_experts,), float(rows), device="cuda")).int().clamp_min(1)
-
-
-def batched_floor(ceilings, experts, counts):
-    values = int(counts.sum()) * experts.hidden_size
-    flops = 6 * values * experts.intermediate_size
-    return ceilings.floor_microseconds(experts.nbytes + 4 * values, flops, fp8=True)
-
-
-def batched(ceilings):
-    yield "Rows of an expert", "bf16 input", "FP8 input", "Floor"
-    experts = random_weights(DEEPSEEK_EP8, "cuda")
-    x, codes, scales = expert_major_inputs(DEEPSEEK_EP8)
-    for rows in (8, 32, 128):
-        counts, times = counts_about(rows, experts), []
-        one = torch.ones(len(x), 1, device="cuda")
-        want = briskmoe.fused_moe(x[:, 0], experts, one, one.cumsum(0).int() - 1, "a16").float()
-        for given in ((x, experts, counts, None), (codes, experts, counts, scales)):
-            run = functools.partial(briskmoe.batched_moe, out=torch.empty_like(x), expected_rows=rows)
-            timing = time_calls(run, [given] * 4, "cuda")
-            if not (timing.outputs[-1][:, 0] - want).norm() <= 2 * ERROR_BOUNDS["a8"] * want.norm():
-                raise RuntimeError("batched_moe differs from fused_moe")
-            times.append(timing.microseconds)
-        yield rows, *(f"{each:.0f}" for each in (*times, batched_floor(ceilings, experts, counts)))
-
-
-def deep_gemm(ceilings):
-    """Needs vLLM 0.26 and nvcc. The input is FP8, the only kind that DeepGEMM takes with these weights."""
-    import deep_gemm_peer
-
-    yield "Rows of an expert", "`batched_moe`", "DeepGEMM and vLLM's SiLU", "Its two GEMMs alone", "Floor"
-    experts = random_weights(DEEPSEEK_EP8, "cuda")
-    out, x, scales = expert_major_inputs(DEEPSEEK_EP8)
-    cases = [(f"About {rows}", rows, counts_about(rows, experts)) for rows in (8, 32, 128)]
+def batched(ceilings, with_deep_gemm=False):
+    """DeepGEMM needs vLLM 0.26 and nvcc. It takes only FP8 input with these weights."""
+    peers = ["DeepGEMM and vLLM's SiLU", "Its two GEMMs alone"] * with_deep_gemm
+    yield "Rows of an expert", "bf16 input", "FP8 input", *peers, "Floor"
+    shape, experts = DEEPSEEK_EP8, random_weights(DEEPSEEK_EP8, DEVICE)
+    codes = torch.randn(shape.experts, CAPACITY, shape.hidden, device=DEVICE).to(torch.float8_e4m3fn)
+    scales = torch.ones(shape.experts, shape.hidden // 128, CAPACITY, device=DEVICE).mT  # as DeepEP's lie
+    x, one = codes.bfloat16(), torch.ones(shape.experts, device=DEVICE)
+    cases = [(f"About {rows}", rows, torch.poisson(rows * one).int().clamp_min(1)) for rows in (8, 32, 128)]
     # DeepGEMM's best case: no expert spills into a second tile of 128 rows.
-    cases.append(("Exactly 128", 128, torch.full_like(cases[0][2], 128)))
-    for name, rows, counts in cases:
-        ours = functools.partial(briskmoe.batched_moe, x, experts, counts, scales, out, expected_rows=rows)
-        counted, times = torch.arange(CAPACITY, device="cuda") < counts[:, None], []
-        want = ours()[counted].float()
-        for run in (ours, *deep_gemm_peer.batched_calls(experts, x, scales, counts, rows)):
-            timing = time_calls(run, [()] * 4, "cuda")
+    for name, rows, counts in [*cases, ("Exactly 128", 128, 128 * one.int())]:
+        ours = functools.partial(briskmoe.batched_moe, out=torch.empty_like(x), expected_rows=rows)
+        runs = [
+            functools.partial(ours, x, experts, counts),
+            functools.partial(ours, codes, experts, counts, scales),
+        ]
+        if with_deep_gemm:
+            import deep_gemm_peer
+
+            runs += deep_gemm_peer.batched_calls(experts, codes, scales, counts, rows)
+        counted, times = torch.arange(CAPACITY, device=DEVICE) < counts[:, None], []
+        ids = counted.nonzero()[:, :1]
+        want = briskmoe.fused_moe(x[counted], experts, torch.ones_like(ids).float(), ids, "a16").float()
+        for run in runs:
+            timing = time_calls(run, [()] * 4, DEVICE)
             worst = ((timing.outputs[-1][counted] - want).norm(dim=-1) / want.norm(dim=-1)).max()
             if not worst <= 2 * ERROR_BOUNDS["a8"]:
-                raise RuntimeError(f"a row of DeepGEMM and batched_moe differs by {worst:.3g}")
+                raise RuntimeError(f"a row differs from fused_moe's by {worst:.3g}")
             times.append(timing.microseconds)
-        yield name, *(f"{each:.0f}" for each in (*times, batched_floor(ceilings, experts, counts)))
+        moved, flops = experts.nbytes + 4 * want.numel(), 6 * want.numel() * shape.intermediate
+        yield name, *(f"{each:.0f}" for each in (*times, ceilings.floor_microseconds(moved, flops, fp8=True)))
 
 
 def options(ceilings):
-    """Time with the option over time without, on the headline layers at a8."""
-    ratios = {(name, tokens): [] for name, (_, counts) in OPTIONS.items() for tokens in counts}
+    """Time with batch_invariant=True over time without, on the headline layers at a8."""
+    ratios = {tokens: [] for tokens in INVARIANT_TOKENS}
     for preset in HEADLINE:
         shape = replace(PRESETS[preset][-1], precision="a8")
-        experts = random_weights(shape, "cuda")
-        for (name, tokens), found in ratios.items():
-            usual, other = timed(
-                [layer_call(experts), layer_call(experts, **OPTIONS[name][0])], batches_of(shape, tokens)
-            )
-            found.append(other / usual)
-    yield "Option", "Tokens", "Geometric mean", *HEADLINE
-    for (name, tokens), found in ratios.items():
-        yield f"`{name}`", tokens, *(f"{each:.2f}" for each in (statistics.geometric_mean(found), *found))
+        experts = random_weights(shape, DEVICE)
+        runs = [layer_call(experts), layer_call(experts, batch_invariant=True)]
+        for tokens, found in ratios.items():
+            usual, invariant = timed(runs, batches_of(shape, tokens))
+            found.append(invariant / usual)
+    yield "Tokens", "Geometric mean", *HEADLINE
+    for tokens, found in ratios.items():
+        yield tokens, *(f"{each:.2f}" for each in (statistics.geometric_mean(found), *found))
+
+
+def host(ceilings):
+    """The host's time for a call of one token outside a CUDA graph."""
+    yield "Call", "Host time"
+    calls = {"torch.neg": torch.ones(1, device=DEVICE).neg}
+    for name in ("qwen3.5-fp8", "glm5-mxfp4"):
+        shape = PRESETS[name][-1]
+        experts, (x, weights, ids) = random_weights(shape, DEVICE), random_batch(shape, 1, DEVICE)
+        calls[name] = functools.partial(briskmoe.fused_moe, x, experts, weights, ids, "a8")
+    for name, call in calls.items():
+        seconds = timeit.repeat(call, torch.cuda.synchronize, repeat=HOST_ROUNDS, number=HOST_CALLS)
+        yield name, f"{1e6 * statistics.median(seconds) / HOST_CALLS:.1f}"
 
 
 def main():
-    tables = {each.__name__: each for each in (block, batched, deep_gemm, options)}
+    tables = {each.__name__: each for each in (block, batched, options, host)}
+    tables["deep_gemm"] = functools.partial(batched, with_deep_gemm=True)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     torch.manual_seed(0)
-    ceilings = measure_ceilings("cuda", torch.float8_e4m3fn)
+    ceilings = measure_ceilings(DEVICE, torch.float8_e4m3fn)
     print(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}. Times are in µs.")
     for name in args.tables:
         header, *rows = ([*map(str, row)] for row in tables[name](ceilings))

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import calls
 import report
 import serve
 from briskmoe.plans.shape import Shape
@@ -46,6 +47,16 @@ def test_report_updates_the_gains_of_its_own_card(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "argv", ["report.py", str(file), "--gains", str(gains)])
     report.main()
     assert gains.read_text().splitlines()[1:] == ["glm5-fp8,H200,3,,,,", "glm5-fp8,H100,,1.50,,,"]
+
+
+def test_the_batched_table_checks_every_counted_row(monkeypatch):
+    for name, value in dict(DEVICE="cpu", CAPACITY=192, DEEPSEEK_EP8=Shape("fp8_block", 128, 128, 2)).items():
+        monkeypatch.setattr(calls, name, value)
+    header, *rows = calls.batched(Ceilings(1e9, 1e9, 1e9))
+    assert len(rows) == 4 and all(len(row) == len(header) for row in rows)
+    monkeypatch.setattr(calls.briskmoe, "batched_moe", lambda x, *_, out, expected_rows: out.zero_())
+    with pytest.raises(RuntimeError, match="a row differs"):
+        list(calls.batched(Ceilings(1e9, 1e9, 1e9)))
 
 
 def test_serve_cancels_drift_and_reports_a_failed_model(capsys, monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from briskmoe.activation import Activation
 from briskmoe.plans.csv_file import MAX_ROWS
-from briskmoe.plans.files import read_text
+from briskmoe.plans.files import decode
 from briskmoe.plans.shape import DENSE, Shape
 from briskmoe.plans.table_file import Row, fastest_rows, format_table, read_table, write_table
 
@@ -68,8 +68,8 @@ def test_saved_files_read_like_clean_ones(name, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("note", ["é", "€", "6’144", "– 5 µs", "™\u00a0®", "½±×", "coding: latin_1 …"])
 def test_a_short_file_keeps_its_few_special_characters(note, encoding, tmp_path):
-    (tmp_path / "t.csv").write_text(text := f"M,N,K,notes\n1,256,128,{note}\n", encoding)
-    assert read_text(tmp_path / "t.csv") == text
+    text = f"M,N,K,notes\n1,256,128,{note}\n"
+    assert decode(tmp_path / "t.csv", text.encode(encoding))[0] == text
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from briskmoe.kernels.runtime import source_digest
 from briskmoe.kernels.runtime.binaries import Binary
-from briskmoe.plans.files import locked, read_text, write_atomically
+from briskmoe.plans.files import locked, read_bytes, write_atomically
 from briskmoe.plans.table_file import Row, format_table, read_table, readable
 
 BUNDLE_VERSION = 1
@@ -41,7 +41,7 @@ class Bundle:
     def open(cls, folder: Path) -> Self:
         """Reads the manifest. Raises ValueError for a stale or damaged one."""
         try:
-            manifest = json.loads(read_text(folder / MANIFEST, _MAX_MANIFEST_BYTES))
+            manifest = json.loads(read_bytes(folder / MANIFEST, _MAX_MANIFEST_BYTES))
             stale = [
                 f"{name} is {manifest[name]} there and {value} here"
                 for name, value in built_with().items()

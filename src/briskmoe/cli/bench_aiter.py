@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -47,7 +48,13 @@ def _truth(text: str) -> bool:
 
 
 def add_aiter_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("AITER's test_moe_2stage.py (with -t, -e and -k above)").add_argument
+    group = parser.add_argument_group("AITER's test_moe_2stage.py (with -t, -e and -k above)")
+    names: list[str] = []
+    parser.set_defaults(aiter_options=names)
+
+    def add(*flags: str, **options: Any) -> None:
+        names.append(group.add_argument(*flags, default=None, **options).dest)
+
     schemes = ", ".join(f"{number} {' '.join(scheme)}" for number, scheme in enumerate(_SCHEMES))
     add("-q", dest="schemes", type=int, nargs="+", choices=range(len(_SCHEMES)), metavar="N", help=schemes)
     add("-dim", dest="sizes", type=_pair, nargs="+", metavar="H,I", help="default: 7168,256")
@@ -66,18 +73,7 @@ def add_aiter_options(parser: argparse.ArgumentParser) -> None:
 
 
 def uses_aiter_flags(args: argparse.Namespace) -> bool:
-    names = (
-        "schemes",
-        "sizes",
-        "dtypes",
-        "activations",
-        "weight_on_input",
-        "swiglu_limit",
-        "beta",
-        "linear_beta",
-    )
-    given = (getattr(args, name) is not None for name in (*names, *_WITHOUT_EFFECT, "csv_filter"))
-    return any(given) or args.no_flydsl_csv or args.no_legacy
+    return any(getattr(args, name) is not None for name in args.aiter_options)
 
 
 def notes_on(args: argparse.Namespace) -> list[str]:

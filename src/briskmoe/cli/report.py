@@ -20,6 +20,7 @@ from briskmoe.tools.bench.peers import PEERS
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
 
+_AITER = "AITER"
 _TOKENS = (1, 8, 32, 512, 8192)  # every path
 _STEP_SECONDS = 1800  # beside the time for tuning; a kernel that hangs ends its step, not the report
 
@@ -63,13 +64,13 @@ def run(args: argparse.Namespace) -> int:
     for preset in dict.fromkeys(args.preset or HEADLINE):
         shape, tokens = PRESETS[preset][-1], [str(count) for count in args.tokens]
         layer = ["--preset", preset, "--precision", shape.precision, "--tokens", *tokens]
-        steps.bench(preset, "rules", layer, {})
+        steps.bench(preset, "rules", layer)
         limit = ["--time-limit", str(args.time_limit)]
         steps.run(f"{preset}-tune", ["briskmoe", "tune", *layer, *limit, "--out", str(out / "tuned")])
         if (out / "tuned" / f"{preset}.csv").exists():
             steps.bench(preset, "tuned", layer, {"BRISKMOE_TABLES": str(out / "tuned")})
         if has_aiter and shape.format in PEERS["aiter"].formats:
-            steps.bench_aiter(preset, layer)
+            steps.bench(preset, _AITER, [*layer, "--peers", "aiter"])
     print(f"{report.verdict}\nRead {out / 'report.md'}, then send it with the tables in {out / 'tuned'}.")
     print(f"To use the tables: {export_command('BRISKMOE_TABLES', out / 'tuned')}")
     return int(not report.holds)
@@ -104,25 +105,18 @@ class _Steps:
         self._save()
         return output
 
-    def bench(self, preset: str, column: str, layer: list[str], variables: Mapping[str, str]) -> None:
-        file = self.folder / f"{preset}-{column}.json"
-        self.run(file.stem, ["briskmoe", "bench", *layer, "--json", str(file)], variables)
-        if file.exists():
-            self.report.add_rows(preset, column, json.loads(file.read_bytes())["layers"][0]["rows"])
-            self._save()
-
-    def bench_aiter(self, preset: str, layer: list[str]) -> None:
-        file = self.folder / f"{preset}-aiter.json"
-        self.run(
-            file.stem, ["briskmoe", "bench", *layer, "--peers", "aiter", "--json", str(file)], is_ours=False
-        )
-        if file.exists():
-            rows = json.loads(file.read_bytes())["layers"][0]["rows"]
+    def bench(self, preset: str, column: str, layer: list[str], variables: Mapping[str, str] = {}) -> None:
+        file, is_ours = self.folder / f"{preset}-{column.lower()}.json", column != _AITER
+        self.run(file.stem, ["briskmoe", "bench", *layer, "--json", str(file)], variables, is_ours)
+        if not file.exists():
+            return
+        rows = json.loads(file.read_bytes())["layers"][0]["rows"]
+        if not is_ours:
             rows = [row["peers"]["aiter"] | {"tokens": row["tokens"]} for row in rows]
-            self.report.add_rows(preset, "AITER", [row for row in rows if not row["failure"]])
             if failures := {row["failure"] for row in rows} - {None}:
-                self.report.add_failure(file.stem, "no result", "\n".join(failures), is_ours=False)
-            self._save()
+                self.report.add_failure(file.stem, "no result", "\n".join(failures), is_ours)
+        self.report.add_rows(preset, column, [row for row in rows if not row.get("failure")])
+        self._save()
 
     def _save(self) -> None:
         (self.folder / "report.md").write_text(self.report.markdown(), encoding="utf-8")

@@ -34,10 +34,6 @@ def decode(path: Path, data: bytes) -> tuple[str, str]:
     return str(match), "utf_8_sig" if match.bom and match.encoding == "utf_8" else match.encoding
 
 
-def read_text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
-    return decode(path, read_bytes(path, limit))[0]
-
-
 def locked(path: Path) -> BaseFileLock:
     """One writer of `path` at a time, of any user. The lock ends with its process."""
     return FileLock(path.resolve().with_name(f".{path.resolve().name}.lock"), mode=0o666)

@@ -55,25 +55,12 @@ def combine(
 
 
 @functools.cache
-def _kernel(
-    layer: LayerSpec,
-    columns: int,
-    top_k: int,
-    discards: bool,
-    target: Target,
-) -> tuple[Kernel, int]:
+def _kernel(layer: LayerSpec, columns: int, top_k: int, discards: bool, target: Target) -> tuple[Kernel, int]:
     """With the number of programs for each token."""
     sizes = columns, layer.down.rows, layer.up.experts, top_k
     constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, discards)
     aligned = "results", "position_of", "shared", "out"
     return Kernel(_combine, constant, target, aligned=aligned), cdiv(columns, _WIDTH)
-
-
-@triton.jit
-def _place(S: tl.constexpr) -> tl.tuple:
-    """The program's token and first column."""
-    PARTS: tl.constexpr = (S.columns + S.width - 1) // S.width
-    return tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * S.width
 
 
 @triton.jit
@@ -114,13 +101,6 @@ def _sum(
 
 
 @triton.jit
-def _store(out: tl.tensor, total: tl.tensor, S: tl.constexpr) -> None:
-    token, first_column = _place(S)
-    column = first_column + tl.arange(0, total.shape[0])
-    tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)
-
-
-@triton.jit
 def _discard(results: tl.tensor, rows: tl.tuple, first_column: tl.tensor, S: tl.constexpr) -> None:
     """The whole lines that this program has summed."""
     SIZE: tl.constexpr = 2  # of a bf16
@@ -143,13 +123,15 @@ def _combine(
     S: tl.constexpr,
 ) -> None:
     release_early(S.dependent)
-    token, first_column = _place(S)
+    PARTS: tl.constexpr = (S.columns + S.width - 1) // S.width
+    token, first_column = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * S.width
     rows, factors = _slots_of(token, routing, position_of, scales, S)
     factor = 1.0 if gate is None else tl.load(gate + token)
     await_inputs(S.dependent)
     total = _sum(results, rows, factors, first_column, S)
     if shared is not None:
         total += _sum(shared, (token,), (factor,), first_column, S)
-    _store(out, total, S)
+    column = first_column + tl.arange(0, total.shape[0])
+    tl.store(out + token.to(tl.int64) * S.pitch + column, total, column < S.columns)
     if S.discards:
         _discard(results, rows, first_column, S)
