@@ -69,8 +69,11 @@ def pytest_configure(config):
         config.option.maxworkerrestart = "100"  # one faulty kernel can end many workers
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    is_bare = not (config.option.file_or_dir or config.option.markexpr or config.option.keyword)
     for item in items:
+        if is_bare and item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(reason="slow; `pytest -m slow` runs it"))
         if not item.get_closest_marker("gpu"):
             continue
         if not HAS_GPU:

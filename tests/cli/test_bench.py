@@ -13,6 +13,7 @@ from briskmoe.plans.shape import Shape
 from briskmoe.tools.bench import job
 from briskmoe.tools.timing import Ceilings, measure_ceilings, time_calls
 from briskmoe.tools.tuning.presets import PRESETS
+from support.tiny_models import tiny_model
 
 SMALL = "--hidden 128 --intermediate 64 -e 4 -k 2"
 
@@ -75,14 +76,15 @@ def test_a_wrong_result_is_marked_and_fails(capsys, monkeypatch, tmp_path, facto
     assert report["layers"][0]["rows"][0]["is_right"] is False
 
 
-def test_the_first_command_explains_itself(capsys, monkeypatch):
+def test_the_first_command_explains_itself(capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(PRESETS, "qwen3.5-fp8", (Shape("fp8_channel", 128, 64, experts=4, top_k=2),))
     assert main(["bench", "--device", "cpu"]) == 0
     text = capsys.readouterr().out
     assert "4 experts of width 64 at hidden size 128; each token chooses 2" in text
     assert "is right" in text and "times the speed of pytorch" in text and "of limit  the least time" in text
     (command, *_) = re.findall(r"^  briskmoe (.*?)   ", text, re.M)
-    assert main(shlex.split(command)) == 0
+    tiny_model("qwen3_moe").config.save_pretrained(tmp_path)
+    assert main([str(tmp_path) if word == "MODEL" else word for word in shlex.split(command)]) == 0
 
 
 def test_presets_take_other_sizes_formats_and_precisions(layers):

@@ -63,6 +63,7 @@ def test_rounding_to_a8_adds_to_the_divergence(run_example, folder):
     assert plain["fp8_channel"][2] < rounded["fp8_channel"][2] < 10 * plain["fp8_channel"][2]
 
 
+@pytest.mark.slow
 def test_decode_speed_compiles_one_graph_with_a_static_cache(child_env):
     arguments = ["unquantized", "--tiny", "--layers", "1", "--tokens", "2", "--device", "cpu"]
     output = subprocess.check_output(
@@ -74,5 +75,6 @@ def test_decode_speed_compiles_one_graph_with_a_static_cache(child_env):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_granite_names_the_capital_of_france(run_example, granite_folder):
     assert "Paris" in run_example("generate.py", "--model", granite_folder, "--tokens", 10)

@@ -29,6 +29,7 @@ def check(tensors, format, precision, rows=slice(None), path=GROUPED):
 
 @pytest.mark.download
 @pytest.mark.parametrize(("format", "precision"), BOUNDS)
+@pytest.mark.slow
 def test_the_layer_and_its_slice_on_the_cpu(layer, format, precision):
     for tensors in layer:
         check(tensors, format, precision)  # on the grouped path, a CPU rounds the activations too

@@ -53,6 +53,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.slow
 def test_in_the_simulator(arch, sample, child_env):
     tests = Path(__file__).parent.parent
     files = tests / "cdna", tests / "kernels/test_hazards.py", tests / "kernels/test_static_scales.py"

@@ -39,10 +39,12 @@ def faults(arch, paths, child_env):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
+@pytest.mark.slow
 def test_every_format_and_path_builds(arch, child_env):
     assert list(faults(arch, PATHS, child_env)) == []
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+@pytest.mark.slow
 def test_every_format_builds_for_other_nvidia_cards(arch, child_env):
     assert list(faults(arch, [GROUPED], child_env)) == []

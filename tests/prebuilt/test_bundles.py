@@ -69,6 +69,7 @@ def test_nothing_compiles_on_a_gpu_after_a_warm_up(child_env):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests on the GPU cover it")
+@pytest.mark.slow
 def test_nothing_compiles_late_after_a_prebuild_or_a_warm_up(tmp_path, child_env):
     bundle = build_and_move(tmp_path, child_env)
     assert serve(bundle, tmp_path / "empty", child_env) == {"compiled": [], "errors": [], "warnings": []}
@@ -102,6 +103,7 @@ def test_a_bundle_follows_a_tuned_table_and_names_shapes_without_kernels(tmp_pat
     assert plans == {(card, row(1, bucket=1).plan) for card in ("", H200.card)}
 
 
+@pytest.mark.slow
 def test_eight_builders_share_a_cold_cache_and_a_folder(tmp_path, child_env, capsys):
     for process in [prebuild(tmp_path, *ROUTER, "--jobs", 1, env=child_env) for _ in range(8)]:
         finished(process)
