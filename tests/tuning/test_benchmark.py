@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from briskmoe import batched_moe, fused_moe, linear
+from briskmoe.calls import dispatch, unpacking
 from briskmoe.experts import Experts
 from briskmoe.formats.registry import FORMATS
 from briskmoe.plans.candidates import candidates
@@ -79,6 +80,7 @@ def test_a_batched_plan_must_get_each_counted_row_right_and_no_other(lost_rows, 
 
     monkeypatch.setattr(benchmark, "ROUNDS", 1)
     monkeypatch.setattr(benchmark, "launcher_of", lambda *_: schedule)
+    monkeypatch.setattr(dispatch, "CpuGemm", unpacking.exact_gemm)  # which reads Hopper's layout
     if lost_rows:
         with pytest.raises(benchmark.WrongResult, match="a row is off by nan"):
             subject.time(16, plan)

@@ -101,5 +101,5 @@ if __name__ == "__main__":
         worked_out[name] = launches(*case)
     for case in CASES.values():
         launches(*case)
-    dispatch.target_for = None  # only a replay can serve a call now
+    dispatch.launcher_of = None  # only a replay can serve a call now
     print(json.dumps([worked_out, {name: launches(*case) for name, case in CASES.items()}]))
