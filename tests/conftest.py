@@ -23,6 +23,10 @@ elif not HAS_GPU:
     from support.stand_ins import interpreter
 
     interpreter.mend()
+elif arch := os.environ.get("BRISKMOE_AS_CARD"):
+    from support.stand_ins import other_cards
+
+    other_cards.install(arch)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

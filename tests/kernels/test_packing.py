@@ -94,8 +94,8 @@ def test_every_mx_exponent_survives(storage):
 
 def test_which_cards_have_a_layout_of_their_own():
     stack = random_stack("mxfp4", 1, 256, 256)
-    assert (layout_for([stack], "sm_90"), layout_for([stack], "gfx950")) == (FRAGMENTS, MFMA)
-    assert {layout_for([stack], arch) for arch in (None, "sm_89", "sm_100", "gfx942")} == {ROWS}
+    assert {layout_for([stack], arch) for arch in ("sm_80", "sm_90", "sm_121", "sm_130")} == {FRAGMENTS}
+    assert [layout_for([stack], arch) for arch in ("gfx950", "gfx942", None)] == [MFMA, ROWS, ROWS]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from briskmoe.kernels.layouts.mfma import NAME as MFMA
+from briskmoe.kernels.layouts.row_major import NAME as ROWS
 from briskmoe.plans.choice import choose
 from briskmoe.plans.table_file import read_table
 from briskmoe.plans.tables import load_tables
@@ -21,7 +21,7 @@ FILES = sorted(Path(__file__).with_name("released").glob("*.csv"))
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
-def test_every_row_is_read_and_still_legal_in_its_family(file, child_env):
+def test_every_row_is_read_and_still_legal_for_its_layout(file, child_env):
     rows = read_table(file)
     assert len(rows) == len(file.read_text().splitlines()) - 1
     # In a process of its own, because the interpreter has other plans.
@@ -30,21 +30,22 @@ def test_every_row_is_read_and_still_legal_in_its_family(file, child_env):
     )
     *faults, summary = done.stdout.splitlines()
     assert summary.startswith(f"{len(rows)} rows"), done.stdout + done.stderr
-    assert [fault.partition(": '")[0] for fault in faults] == [row.place for row in moved_to_cdna(rows)]
+    assert [fault.partition(": '")[0] for fault in faults] == [row.place for row in no_longer_portable(rows)]
 
 
-def moved_to_cdna(rows):
-    """The first release ran these layers on the portable kernels."""
+def no_longer_portable(rows):
+    """Earlier releases ran these layers on the portable kernels, which do not read today's layouts."""
     layouts = (meta_layer(row.shape, row.arch).spec.up.layout for row in rows)
-    return [row for row, layout in zip(rows, layouts) if layout == MFMA and not row.plan.startswith("cdna.")]
+    return [row for row, layout in zip(rows, layouts) if layout != ROWS and row.plan.startswith("portable.")]
 
 
-def test_rows_for_layers_that_changed_family_give_way_to_the_rules(shipped):
-    load_tables(FILES[0])
-    rows = moved_to_cdna(read_table(FILES[0]))
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_rows_for_layers_with_faster_kernels_give_way_to_the_rules(file, shipped):
+    load_tables(file)
+    rows = no_longer_portable(read_table(file))
     with pytest.warns(UserWarning, match="not a legal plan") as warnings:
         for row in rows:
             target = replace(ARCHITECTURES[row.arch], card=row.card)
             choice = choose(*problem(row.shape, row.bucket, target), target)
-            assert choice.plan.schedule.startswith("cdna.") and choice.origin.startswith("rules")
-    assert len(warnings) == 1 and {row.arch for row in rows} == {"gfx942", "gfx950"}
+            assert choice.plan.schedule.startswith(("cdna.", "mma.")) and choice.origin.startswith("rules")
+    assert len(warnings) == 1

@@ -70,6 +70,9 @@ def _backends():
 BACKENDS = _backends()
 MAIN = BACKENDS[0]
 NEEDS_MMA = pytest.mark.skipif(MAIN.name != "nvidia", reason="needs an NVIDIA GPU")
+NEEDS_HOPPER = pytest.mark.skipif(
+    not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs sm_90"
+)
 NEEDS_WGMMA = pytest.mark.skipif(MAIN.portable or not MAIN.target.has(Feature.WGMMA), reason="needs wgmma")
 
 

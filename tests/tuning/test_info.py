@@ -42,6 +42,9 @@ def test_it_says_which_plan_and_why(info, tmp_path):
         ("NVIDIA L40S", "sm_89"),
         ("nvidia h200 nvl", "sm_90"),
         ("NVIDIA B200", "sm_100"),
+        ("NVIDIA B300 SXM6 AC", "sm_103"),
+        ("NVIDIA GB10", "sm_121"),
+        ("DGX Spark", "sm_121"),
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "sm_120"),
         ("AMD Instinct MI325X", "gfx942"),
         ("AMD Instinct MI355X", "gfx950"),
@@ -52,7 +55,7 @@ def test_a_card_has_its_own_architecture(card, arch, info):
     assert status == 0 and text.startswith(f"{card} ({arch})")
 
 
-@pytest.mark.parametrize("where", [["Tesla T4"], ["NVIDIA B300"], ["NVIDIA A100", "--arch", "sm_90"]])
+@pytest.mark.parametrize("where", [["Tesla T4"], ["NVIDIA X900"], ["NVIDIA A100", "--arch", "sm_90"]])
 def test_a_card_is_never_guessed(where, info):
     status, text = info("--preset", "qwen3-30b", "--card", *where)
     assert status == 2 and "--arch" in text

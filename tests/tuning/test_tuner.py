@@ -19,7 +19,7 @@ from support.stand_ins.tuning_fakes import TOO_MANY_EXPERTS, cost, fake_jobs
 from support.tuning_helpers import H100, SMALL, problem
 
 CARD = replace(ARCHITECTURES["sm_89"], card="=A card")
-SHAPE = replace(SMALL, precision="a16")
+SHAPE = replace(SMALL, hidden=4096, intermediate=1024, precision="a16")
 RANKED = candidates(*problem(SHAPE, 4, CARD), CARD)
 
 
@@ -91,7 +91,7 @@ def test_precisions_of_one_layer_share_their_times():
 
 
 def test_an_invariant_call_shares_the_times_of_the_ordinary_one():
-    work = {shape: {512} for shape in (SHAPE, SHAPE.as_kind(INVARIANT))}
+    work = {shape: {4096} for shape in (SHAPE, SHAPE.as_kind(INVARIANT))}
     found = events(work, Limits(2, candidates=1))
     assert [row.shape for row in of_kind(Row, found)] == list(work) and len(of_kind(Timed, found)) == 1
 
@@ -177,9 +177,12 @@ def test_each_kind_of_call_gets_rows_of_its_own_and_takes_them(tune_command, tmp
     assert all(give_same_bits(first, plan) for plan in others)
 
 
-def test_a_card_without_batched_kernels_says_so_and_tunes_the_rest(tune_command, tmp_path, capsys):
+def test_a_card_without_batched_kernels_says_so_and_tunes_the_rest(
+    tune_command, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(tune, "_gpu", lambda name: ("cpu", replace(ARCHITECTURES["gfx942"], card="MI300X")))
     assert tune_command(tmp_path / "tuned.csv", "--batched") == 1
-    assert capsys.readouterr().out.count("batched_moe has no plans of its own for fp8_channel on sm_89") == 1
+    assert capsys.readouterr().out.count("batched_moe has no plans of its own for fp8_channel on gfx942") == 1
     assert [row.shape.kind for row in read_table(tmp_path / "tuned.csv")] == [MOE] * 3
 
 

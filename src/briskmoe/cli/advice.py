@@ -28,7 +28,11 @@ def how_tested(target: Target, engine: str | None) -> Iterator[str]:
     if target.arch == "sm_90":
         yield "The kernels have been tested and timed on an H100 and an H200."
     else:
-        how = "tested in a simulator" if target.is_amd else "compiled for this architecture"
+        how = (
+            "tested in a simulator"
+            if target.is_amd
+            else "compiled for this architecture, and tried on Hopper"
+        )
         yield f"The kernels have been {how}, but have never run on such a card."
     if engine:
         yield _HOW_ENGINES_WERE_TESTED[engine]

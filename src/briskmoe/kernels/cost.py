@@ -12,12 +12,15 @@ from typing import NamedTuple
 from briskmoe.specs import BATCHED, GROUPED, CallSpec, LayerSpec, Plan, StackSpec, Target
 
 _CYCLES_PER_US = 1750.0
-_LAUNCH_US = 1.0
-_ROUND_TRIP_US = 0.6  # to memory
-_L2_BYTES_PER_CYCLE = 32.0  # for each SM
-_PROGRAM_CYCLES = 30.0  # of an SM, to start one
-_OVERLAP = 3.0  # the norm by which the limits add up; with infinity only the tightest would count
-_TAIL = 0.2  # the share of a program's time during which the GPU drains
+_ROUND_TRIP_CYCLES = 804.0  # to memory
+_L2_BYTES_PER_CYCLE = 27.7  # for each SM
+_ALONE = 6.89  # one warp takes this many times as long over its arithmetic as a busy SM
+_OVERLAP = 4.02  # the norm by which the limits add up; with infinity only the tightest would count
+_DRAINING = 0.0985  # the share of the last program's latency that nothing hides
+# How far an SM's programs, and its waves of them, count as rounded up.
+_LAST_PROGRAM, _LAST_WAVE = 0.116, 0.519
+_PASS_US, _SORT_US, _LONG_SORT_US = 0.553, 1.85, 10.5
+_CONVERTING, _SUMMING = 0.658, 2.07  # the time of these passes, in copies of as many bytes
 _POPULARITIES = tuple(NormalDist().inv_cdf((index + 0.5) / 12) for index in range(12))
 _LEAST_UNEVEN_BUCKET = 8
 
@@ -25,39 +28,45 @@ _LEAST_UNEVEN_BUCKET = 8
 class Work(NamedTuple):
     """Of one launch."""
 
+    overhead_us: float
     programs: float  # that find work
-    resident: int  # on one SM
     memory_bytes: float
-    l2_bytes: float = 0.0
-    cycles: float = 0.0  # for which a program keeps an SM's arithmetic busy
-    round_trips: float = 1.0  # to memory, one after another, in a program
-    idle_programs: float = 0.0
+    l2_bytes: float = 0.0  # of one program, as are the next two
+    cycles: float = 0.0  # for which it keeps an SM's arithmetic busy
+    round_trips: float = 1.0  # to memory, one after another
+    resident: int = 1  # programs on one SM
+    warps: float = math.inf  # that share its arithmetic, unless that runs beside its loads
+    idle_cycles: float = 0.0  # of all programs that find no work
 
 
 def microseconds(work: Work, target: Target) -> float:
+    def partly_rounded(count: float, share: float) -> float:
+        return max(count + share * (math.ceil(count) - count), 1)
+
     sms = target.sm_count
-    waves = max(work.programs / (work.resident * sms), 1)
-    on_busiest = max(work.programs / sms + 0.5, 1)
+    on_busiest = partly_rounded(work.programs / sms, _LAST_PROGRAM)
+    waves = partly_rounded(work.programs / sms / work.resident, _LAST_WAVE)
+    latency = work.round_trips * _ROUND_TRIP_CYCLES + work.cycles * _ALONE / work.warps
     limits = (
         work.memory_bytes / sms / target.bytes_per_cycle,
-        work.l2_bytes / min(sms, max(work.programs, 1)) / _L2_BYTES_PER_CYCLE,
-        on_busiest * work.cycles + (work.programs + work.idle_programs) / sms * _PROGRAM_CYCLES,
-        waves * work.round_trips * _ROUND_TRIP_US * _CYCLES_PER_US,
+        on_busiest * work.l2_bytes / _L2_BYTES_PER_CYCLE,
+        on_busiest * work.cycles + work.idle_cycles / sms,
+        waves * latency,
     )
-    cycles = sum(limit**_OVERLAP for limit in limits) ** (1 / _OVERLAP)
-    return _LAUNCH_US + cycles * (1 + _TAIL / waves) / _CYCLES_PER_US
+    cycles = sum(limit**_OVERLAP for limit in limits) ** (1 / _OVERLAP) + _DRAINING * latency
+    return work.overhead_us + cycles / _CYCLES_PER_US
 
 
-def pass_us(moved_bytes: float, target: Target) -> float:
+def pass_us(moved_bytes: float, target: Target, copies: float = _CONVERTING) -> float:
     """Of a launch that only moves data."""
-    return microseconds(Work(target.sm_count, 1, moved_bytes), target)
+    return _PASS_US + copies * moved_bytes / (target.sm_count * target.bytes_per_cycle * _CYCLES_PER_US)
 
 
 def sort_and_sum_us(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> float:
     """What a plan with a separate sum takes beside its GEMMs."""
-    sort = pass_us(0, target) * (1 + (call.slots > 1024)) * (plan.path in (GROUPED, BATCHED))
+    sort = (_LONG_SORT_US if call.slots > 1024 else _SORT_US) * (plan.path in (GROUPED, BATCHED))
     results = call.slots_per_expert(layer.up.experts) * layer.up.experts
-    return sort + pass_us(2 * layer.down.rows * results, target) * (plan.path != BATCHED)
+    return sort + pass_us(2 * layer.down.rows * results, target, _SUMMING) * (plan.path != BATCHED)
 
 
 def expert_bytes(stack: StackSpec) -> float:
@@ -66,6 +75,11 @@ def expert_bytes(stack: StackSpec) -> float:
         * stack.columns
         * (stack.bits / 8 + (1 / stack.group / stack.group_rows if stack.group else 0))
     )
+
+
+def chosen_bytes(stack: StackSpec, call: CallSpec) -> float:
+    """Of the experts that have any slots."""
+    return over_experts(lambda slots: 1, call, stack.experts) * expert_bytes(stack)
 
 
 def over_experts(amount: Callable[[int], float], call: CallSpec, experts: int) -> float:

@@ -14,4 +14,12 @@ from briskmoe.specs.call import (
 )
 from briskmoe.specs.layer import Addressing, Axis, LayerSpec, StackSpec, Strides, dtype_name
 from briskmoe.specs.plan import BlockPlan, Gemm, Plan, Stage, Tile, gemms_of
-from briskmoe.specs.target import ARCHITECTURES, Feature, Target, features_of, interpreting, target_of
+from briskmoe.specs.target import (
+    ARCHITECTURES,
+    Feature,
+    Target,
+    features_of,
+    interpreting,
+    target_of,
+    usual_target,
+)

@@ -186,7 +186,9 @@ def moe(model, inputs, rounding=UNROUNDED):
         total.index_add_(0, token, y * after)
         # Slots of one token that name the same expert hold the same values, and so flip together.
         repeats = (ids == expert).sum(1)[token]
-        doubt.index_add_(0, token, ((high - low) * down.norm(dim=0) * after).square().sum(1) * repeats)
+        as_if_unrelated = ((high - low) * down.norm(dim=0) * after).square().sum(1)
+        together = ((high + low - 2 * h) @ down.T * after).square().sum(1)  # as when a group's scale flips
+        doubt.index_add_(0, token, torch.maximum(as_if_unrelated, together) * repeats)
     return Expected(total, doubt.sqrt())
 
 

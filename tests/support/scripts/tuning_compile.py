@@ -1,6 +1,6 @@
 """Compiles each format's kernels for one architecture, and prints what they are made of as JSON.
 
-Run as `python -m support.scripts.tuning_compile ARCH PATH...`, in a process that does not interpret.
+Run as `python -m support.scripts.tuning_compile ARCH [sample]`, in a process that does not interpret.
 """
 
 import json
@@ -32,6 +32,7 @@ from briskmoe.specs import (
     PATHS,
     SMALL_BATCH,
     BlockSpec,
+    Feature,
     RoutingRule,
 )
 from briskmoe.tools.calls import LayerCall, router_launches
@@ -83,14 +84,31 @@ def fullest(target):
     return [launch for launch in LayerCall(shape, call, plan, target).launches() if role_of(launch) == "down"]
 
 
-def cases(target, paths):
+def sample(target):
+    """The architectures that share the `mma.sync` kernels take turns at the formats and the paths."""
+    turn = list(ARCHITECTURES).index(target.arch)
+    for index, format in enumerate(list(FORMATS)[turn % 3 :: 3]):
+        path, bucket = [(DIRECT, 1), (SMALL_BATCH, 16), (GROUPED, PREFILL)][(index + turn // 3) % 3]
+        shape = replace(LAYER, format=format, element="", scale_dtype="", precision="a16")
+        yield f"{format} {path}", launches(shape, path, bucket, target, skipped=("up", "down")[index % 2])
+    yield "prefill", launches(LAYER, GROUPED, PREFILL, target, skipped="down")
+    dense = Shape("fp8_block", 6144, 2624, kind=DENSE)
+    yield "dense", launches(dense, *[(SMALL_BATCH, 16), (GROUPED, 256)][turn % 2], target)
+    yield "block", block(target, LAYER)
+    if target.has(Feature.SCALED_MMA):
+        format, precision = ("mxfp4", "a8") if turn % 2 else ("nvfp4", "a4")
+        shape = Shape(format, 6144, 512, 257, 8, precision)
+        yield "block-scaled", launches(shape, GROUPED, PREFILL, target, skipped="down")
+
+
+def cases(target):
     # The largest tiles are nearest to AMD's limits. On NVIDIA they take many times as long to compile.
     buckets = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: PREFILL if target.is_amd else 256}
     for format in FORMATS:
         shape = replace(LAYER, format=format, element="", scale_dtype="")
-        for path in paths:
+        for path in PATHS:
             # The two products share their main loop, so only one format compiles both.
-            skipped = None if shape == LAYER and paths == PATHS else "up" if path == DIRECT else "down"
+            skipped = None if shape == LAYER else "up" if path == DIRECT else "down"
             yield f"{format} {path}", launches(shape, path, buckets[path], target, skipped=skipped)
     yield "prefill", launches(LAYER, GROUPED, PREFILL, target, skipped="down")
     yield (
@@ -98,8 +116,6 @@ def cases(target, paths):
         router_launches(RoutingRule(8, "sigmoid", 8, 4), 256, target, torch.float32, torch.float32),
     )
     yield "router GEMM", router_gemms(target)
-    if paths != PATHS:
-        return
     for path in (SMALL_BATCH, GROUPED):
         yield (
             f"dense {path}",
@@ -139,7 +155,7 @@ def inspect(launch):
 
 if __name__ == "__main__":
     seen, report = {}, {}
-    for name, needed in cases(ARCHITECTURES[sys.argv[1]], tuple(sys.argv[2:])):
+    for name, needed in (sample if sys.argv[2:] else cases)(ARCHITECTURES[sys.argv[1]]):
         seen |= {launch.variant.key: inspect(launch) for launch in needed if launch.variant.key not in seen}
         report[name] = [seen[launch.variant.key] for launch in needed]
     print(json.dumps(report))

@@ -21,7 +21,7 @@ def result_factor(stack: StackSpec, precision: str) -> float:
     """Undoes the power of two by which `to_bf16` or `to_fp8` gives weights too large."""
     encoding = 0.5 if stack.element == "e4m3fnuz" else 1.0
     if stack.format.has_global_scale:
-        return 2.0**8
+        return 2.0**-8 if precision == "a4" else 2.0**8  # at a4, it is the tokens' scales that are too large
     if stack.element == "e2m1":
         return 2.0**-6 if precision == "a8" else 0.5
     if stack.format.is_integer and precision == "a16":
@@ -210,6 +210,42 @@ def to_fp8(
         first = _look_up(index, first_tops, scales, GROUP, HALF, STACK)
         quads = (first, _look_up(ptx.upper_half(index), second_tops, scales, GROUP, HALF, STACK))
     return quads
+
+
+@gluon.jit
+def to_block_scaled(
+    words: gl.tuple,
+    scales: gl.tuple,
+    lane: gl.tensor,
+    GROUP: gl.constexpr,
+    IS_A8: gl.constexpr,
+    STACK: gl.constexpr,
+) -> gl.tuple:
+    """Both halves as the four words of a block-scaled MMA, and its word of scales. At a4, of two groups."""
+    if STACK.format.has_global_scale:
+        scale = gl.where(lane % 2 == 0, scales[GROUP // 2], scales[2 + GROUP // 2]) & 0x7F7F7F7F
+        signed = ()  # the MMA's scales have no sign, so the codes take it
+        for at in gl.static_range(4):
+            selectors = 0x8888 + 0x1111 * (at // 2 * 2 + lane % 4 // 2)
+            signs = ptx.pick_bytes(scales[at % 2 * 2 + GROUP // 2], 0, selectors)
+            signed += (words[at] ^ signs & -0x77777778,)  # 0x88888888
+        words = signed
+    else:
+        # The row's largest exponent becomes that of 1 / result_factor. Bytes below 128 count for nothing.
+        own = gl.where(lane % 2 == 0, scales[0], scales[1])
+        OFFSET: gl.constexpr = 1 + (0 if STACK.bits == 8 else 6 if IS_A8 else 1)
+        scale = (own & 0x7F7F7F7F) + OFFSET * 0x01010101 & ptx.pick_bytes(own, 0, 0xBA98)
+    if STACK.bits == 4 and IS_A8:
+        upper, lower = _in_bytes(words[0]), _in_bytes(words[1])
+        words = (upper[0], lower[0], upper[1], lower[1])
+    return words + (scale,)
+
+
+@gluon.jit
+def _in_bytes(word: gl.tensor) -> gl.tuple:
+    """Eight e2m1, each in bits 2 to 5 of a byte."""
+    even, odd = word * 4 & 0x3C3C3C3C, word >> 2 & 0x3C3C3C3C
+    return ptx.pick_bytes(even, odd, 0x5140), ptx.pick_bytes(even, odd, 0x7362)
 
 
 @gluon.jit

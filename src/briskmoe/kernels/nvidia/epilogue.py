@@ -11,13 +11,21 @@ from briskmoe.specs import Gemm
 
 
 @gluon.constexpr_function
-def _result_layout(tokens: int, columns: int) -> gl.DistributedLinearLayout:
-    run = columns // 32  # adjacent columns in one lane
-    registers = [[0, bit] for bit in (1, 2) if bit < run] + [
-        [bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens
-    ]
+def _result_layout(tokens: int, columns: int, warps: int) -> gl.DistributedLinearLayout:
+    run = columns // (8 * warps)  # adjacent columns in one lane
+    registers = [[0, bit] for bit in (1, 2) if bit < run]
+    registers += [[bit, 0] for bit in (1, 8, 16, 32, 64) if bit < tokens]
     lanes = [[2, 0], [4, 0], [0, run], [0, 2 * run], [0, 4 * run]]
-    return gl.DistributedLinearLayout(registers, lanes, [[0, 8 * run], [0, 16 * run]], [], [tokens, columns])
+    of_warps = [[0, 8 * run * bit] for bit in (1, 2, 4) if bit < warps]
+    return gl.DistributedLinearLayout(registers, lanes, of_warps, [], [tokens, columns])
+
+
+@gluon.jit
+def as_results(values: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
+    """[tokens, columns], where each warp has a strip of two fragments. Nothing moves."""
+    return gl.convert_layout(
+        values, _result_layout(values.shape[0], values.shape[1], WARPS), assert_trivial=True
+    )
 
 
 @gluon.jit
@@ -25,15 +33,6 @@ def given_row(column: gl.tensor, G: gl.constexpr) -> gl.tensor:
     """From a place in the accumulators, where gate and up alternate, to a row as it was given."""
     column = gl.minimum(column, G.stack.rows - 1)
     return column % 2 * G.stack.outputs + column // 2 if G.stack.gated else column
-
-
-@gluon.jit
-def by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
-    """Two fragments' [64 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
-    TOKENS: gl.constexpr = first.shape[1]
-    accumulators = gl.reshape(gl.join(first, second), [4, 2, 8, TOKENS, 2])
-    results = gl.reshape(gl.permute(accumulators, (3, 0, 2, 4, 1)), [TOKENS, 128])
-    return gl.convert_layout(results, _result_layout(TOKENS, 128), assert_trivial=True)
 
 
 @gluon.jit
@@ -54,7 +53,7 @@ def scale_results(
         )
     elif result_factor(G.stack, G.precision) != 1.0:
         results *= result_factor(G.stack, G.precision)
-    if G.precision == "a8":
+    if G.precision != "a16":
         results *= token_scales.load(gl.SliceLayout(1, LAYOUT))[:, None]
     return results
 
@@ -64,7 +63,7 @@ def _with_bias(
     results: gl.tensor, stack: PackedStack, expert: gl.tensor, first_row: gl.tensor, G: gl.constexpr
 ) -> gl.tensor:
     if stack.bias is not None:
-        row = given_row(first_row + gl.arange(0, 128, gl.SliceLayout(0, results.type.layout)), G)
+        row = given_row(first_row + gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout)), G)
         results += gl.load(stack.bias + expert * G.stack.rows + row).to(gl.float32)[None, :]
     return results
 
@@ -76,16 +75,16 @@ def _store(
     tile: WorkTile,
     FIRST_TOKEN: gl.constexpr,
     first_row: gl.tensor,
-    IN_MMA_ORDER: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
     COLUMNS: gl.constexpr = results.shape[1]
     token = FIRST_TOKEN + gl.arange(0, results.shape[0], gl.SliceLayout(1, results.type.layout))[:, None]
-    column = first_row // 128 * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, results.type.layout))
+    column = first_row // (32 * G.tile.warps) * COLUMNS
+    column += gl.arange(0, COLUMNS, gl.SliceLayout(0, results.type.layout))
     # Only two bits of the token index depend on the lane. The rest folds into immediate offsets.
     own, constant = token & 6, token & ~6
     inside = (constant < tile.tokens - own) & (column < G.stack.outputs)[None, :]
-    if IN_MMA_ORDER:  # as `quantize.prepare` gives it
+    if G.permutes_output:  # as `quantize.prepare` gives it
         column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
         column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
     PITCH: gl.constexpr = G.slab if G.slab else G.stack.outputs
@@ -112,11 +111,11 @@ def store_activated(
         )[:, None]
     results = _with_bias(results, stack, tile.expert, first_row, G)
     if G.stack.gated:
-        gate, up = gl.split(gl.reshape(results, [TOKENS, 64, 2]))
-        results = gl.convert_layout(activate(gate, up, G), _result_layout(TOKENS, 64), assert_trivial=True)
+        gate, up = gl.split(gl.reshape(results, [TOKENS, results.shape[1] // 2, 2]))
+        results = as_results(activate(gate, up, G), G.tile.warps)
     else:
         results = activate(results, None, G)
-    _store(results, out, tile, FIRST_TOKEN, first_row, G.output_precision == "a16", G)
+    _store(results, out, tile, FIRST_TOKEN, first_row, G)
 
 
 @gluon.jit
@@ -130,7 +129,7 @@ def store_results(
 ) -> None:
     """The down GEMM's epilogue."""
     stack, _, _, out = operands
-    _store(_with_bias(results, stack, tile.expert, first_row, G), out, tile, FIRST_TOKEN, first_row, False, G)
+    _store(_with_bias(results, stack, tile.expert, first_row, G), out, tile, FIRST_TOKEN, first_row, G)
 
 
 @gluon.constexpr_function

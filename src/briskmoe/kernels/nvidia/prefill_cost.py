@@ -3,14 +3,22 @@
 from collections.abc import Callable
 
 from briskmoe.checks.sizes import cdiv
+from briskmoe.formats.format import PRECISIONS
 from briskmoe.kernels import cost
 from briskmoe.specs import CallSpec, LayerSpec, Plan, StackSpec, Stage, Target
 
+_LAUNCH_US = 6.15
+_L2_LOADS = 0.62  # long copies use L2 better than the streamed GEMMs' loads
+_RESULTS_TO_MEMORY = 0.622  # the share that holds up the launch
 
-def precisions_of(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[str, str]]:
-    """Of the up and down GEMMs. The down GEMM may keep 16 bits, which saves the launch that rounds to 8."""
-    is_allowed = call.precision != "a16" and target.fp8 is not None
-    up, down = ("a8" if is_allowed and stack.folds_to_fp8 else "a16" for stack in layer.stacks)
+
+def precisions_of(offered: list[list[str]], call: CallSpec) -> list[tuple[str, str]]:
+    """Of the up and down GEMMs, from what each offers, lowest first.
+
+    The down GEMM may keep 16 bits, which saves the launch that rounds its input.
+    """
+    allowed = PRECISIONS[: PRECISIONS.index(call.precision) + 1]
+    up, down = (next(each for each in precisions if each in allowed) for precisions in offered)
     return [(up, down)] if call.invariant else list(dict.fromkeys([(up, down), (up, "a16"), ("a16", "a16")]))
 
 
@@ -29,12 +37,13 @@ def tiles_and_tokens(widths: tuple[int, ...], call: CallSpec, experts: int) -> t
 def work_of(stack: StackSpec, stage: Stage, call: CallSpec, tiles: float) -> cost.Work:
     """The bytes that a GEMM moves, with a program for each block of each tile."""
     slots, blocks = call.slots_per_expert(stack.experts) * stack.experts, cdiv(stack.rows, stage.tile.block_n)
-    weights, results = cost.expert_bytes(stack), 2 * slots * stack.outputs
-    tokens = slots * stack.columns * (1 if stage.precision == "a8" else 2)
-    chosen = cost.over_experts(lambda slots: 1, call, stack.experts)
-    return cost.Work(
-        tiles * blocks, 1, chosen * weights + results, tiles * weights + blocks * tokens + results
+    tokens, results = (
+        slots * stack.columns * (2 if stage.precision == "a16" else 1),
+        2 * slots * stack.outputs,
     )
+    loaded = (tiles * cost.expert_bytes(stack) + blocks * tokens + results) / (tiles * blocks)
+    memory = cost.chosen_bytes(stack, call) + _RESULTS_TO_MEMORY * results
+    return cost.Work(_LAUNCH_US, tiles * blocks, memory, _L2_LOADS * loaded)
 
 
 def plan_us(
@@ -46,8 +55,9 @@ def plan_us(
 ) -> float:
     slots = call.slots_per_expert(layer.up.experts) * layer.up.experts
     converting = cost.pass_us(
-        call.bucket * layer.up.columns * (3 if plan.up.precision == "a8" else 4), target
+        call.bucket * layer.up.columns * (4 if plan.up.precision == "a16" else 3), target
     )
-    rounding = cost.pass_us(3 * slots * layer.down.columns, target) * (plan.down.precision == "a8")
+    converting *= plan.up.precision != "a16" or plan.schedule.startswith("wgmma")
+    rounding = cost.pass_us(3 * slots * layer.down.columns, target) * (plan.down.precision != "a16")
     gemms = sum(gemm_us(stack, stage, call, target) for stack, stage in zip(layer.stacks, plan.stages))
     return cost.sort_and_sum_us(layer, call, plan, target) + converting + rounding + gemms

@@ -104,20 +104,6 @@ def await_count(counter: gl.tensor, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def mma(a: gl.tuple, b: gl.tuple, c: gl.tuple) -> gl.tuple:
-    """c + a·b for a warp, in bf16: 16 rows, 8 tokens, 16 columns."""
-    return gl.inline_asm_elementwise(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-        " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-        a + b + c,
-        (gl.float32, gl.float32, gl.float32, gl.float32),
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
     return gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
@@ -198,7 +184,8 @@ def upper_half(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def multiply_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return apply("mul.rn.bf16x2 $0, $1, $2;", a, b, b)
+    """Cards before sm_90 have no `mul` of bf16. Adding -0 changes no product."""
+    return apply("fma.rn.bf16x2 $0, $1, $2, $3;", a, b, -0x7FFF8000)
 
 
 @gluon.jit

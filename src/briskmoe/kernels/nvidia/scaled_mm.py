@@ -9,8 +9,8 @@ from briskmoe.kernels.schedule import DENSE, Schedule
 from briskmoe.specs import GROUPED, CallSpec, Feature, LayerSpec, Plan, Stage, Target, interpreting
 
 _TILE = 128  # a side of cuBLAS's usual tile
-_CYCLES_PER_COLUMN = 5.0  # of such a tile
-_OVERHEAD_US = 3.0  # its launch overlaps neither neighbour
+_CYCLES_PER_COLUMN = 3.26  # of such a tile
+_OVERHEAD_US = 5.42  # its launch overlaps neither neighbour
 
 
 def _fits(layer: LayerSpec) -> bool:
@@ -24,10 +24,8 @@ def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> st
 
 def _cost(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> float:
     stack, tiles = layer.up, layer.up.rows / _TILE * max(call.bucket / _TILE, 1)
-    work = cost.Work(tiles, 1, cost.expert_bytes(stack), cycles=_CYCLES_PER_COLUMN * stack.columns)
-    return (
-        _OVERHEAD_US + cost.pass_us(3 * call.bucket * stack.columns, target) + cost.microseconds(work, target)
-    )
+    work = cost.Work(_OVERHEAD_US, tiles, cost.expert_bytes(stack), cycles=_CYCLES_PER_COLUMN * stack.columns)
+    return cost.pass_us(3 * call.bucket * stack.columns, target) + cost.microseconds(work, target)
 
 
 def build(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:

@@ -19,7 +19,7 @@ def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     """
     blocks, rest = divmod(spec.down.rows, plan.down.tile.block_n)
     weights = sum(each.experts * each.rows * each.columns * each.bits // 8 for each in spec.stacks)
-    intermediate = call.top_k * spec.down.columns * (1 if plan.down.precision == "a8" else 2)
+    intermediate = call.top_k * spec.down.columns * (2 if plan.down.precision == "a16" else 1)
     counts = [1] if rest else [count for count in range(1, blocks + 1) if blocks % count == 0]
     return min(
         counts,
@@ -35,10 +35,10 @@ def reads_weights_once(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
     return call.slots_per_expert(spec.up.experts) <= plan.up.tile.block_m
 
 
-def keeps_results_in_l2(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
+def keeps_results_in_l2(spec: LayerSpec, call: CallSpec) -> bool:
     """Whether the slots' results can be written, summed and dropped without reaching memory."""
     size = call.slots / call.ranks(spec.up.experts) * spec.down.rows * 2
-    return reads_weights_once(spec, call, plan) and size <= _L2_BYTES_FOR_RESULTS
+    return size <= _L2_BYTES_FOR_RESULTS
 
 
 def expert_tiles(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:

@@ -11,7 +11,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.operands import Activations, Layer, Order
-from briskmoe.kernels.ops.elements import decode_fp8, encode_fp8, fp8_scale, scale_groups, store_mxfp4
+from briskmoe.kernels.ops.elements import (
+    decode_e8m0,
+    decode_fp8,
+    encode_fp8,
+    fp8_scale,
+    largest_bits,
+    mx_exponent,
+    scale_groups,
+    store_mxfp4,
+    store_mxfp4_words,
+)
 from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Plan, Target
@@ -51,6 +61,11 @@ def empty_activations(
     return Activations(like.new_empty((rows, columns // 2), dtype=torch.uint8), exponents)
 
 
+def _empty_like(source: Activations, precision: str, in_mma_order: bool, target: Target) -> Activations:
+    stored = "a8" if precision == "a4" and in_mma_order else precision  # see `store_mxfp4_words`
+    return empty_activations(source.data, len(source.data), source.data.shape[1], stored, target)
+
+
 def static_scales(layer: Layer, plan: Plan, target: Target) -> list[torch.Tensor | None]:
     """The static scale of each GEMM's input, where it has one and is rounded to FP8.
 
@@ -74,7 +89,7 @@ def prepare(
     filled: torch.Tensor | None = None,
 ) -> Activations:
     """Rows from `filled[0]` on are skipped. The last launch must not have written that number."""
-    out = empty_activations(source.data, len(source.data), source.data.shape[1], precision, target)
+    out = _empty_like(source, precision, in_mma_order, target)
     _launch(source, out, fixed_scale, filled, _conversion(source, precision, target, in_mma_order), target)
     return out
 
@@ -85,12 +100,13 @@ def prepare_beside_sort(
     precision: str,
     target: Target,
     fixed_scale: torch.Tensor | None,
+    in_mma_order: bool,
 ) -> tuple[Order, Activations]:
-    """Launches `sort`, then `prepare` in MMA order, which does not wait for it."""
+    """Launches `sort`, then `prepare`, which does not wait for it."""
     # Allocated first, so that the sort's wait covers this memory's last user, which may be another thread.
-    out = empty_activations(source.data, len(source.data), source.data.shape[1], precision, target)
+    out = _empty_like(source, precision, in_mma_order, target)
     order = sort()
-    how = replace(_conversion(source, precision, target, True), beside_sort=target.dependent_launch)
+    how = replace(_conversion(source, precision, target, in_mma_order), beside_sort=target.dependent_launch)
     _launch(source, out, fixed_scale, None, how, target)
     return order, out
 
@@ -118,13 +134,13 @@ def prepare_counted(
     precision: str,
     target: Target,
     fixed_scale: torch.Tensor | None,
+    in_mma_order: bool,
 ) -> Activations:
-    """As `prepare` in MMA order, for the first `counts` rows of each expert. Scales are [E, capacity, G]."""
-    x, scales = source
-    (rows, columns), experts = x.shape, counts.shape[0]
-    how = _conversion(source, precision, target, in_mma_order=True)
+    """As `prepare`, for the first `counts` rows of each expert. Scales are [E, capacity, G]."""
+    rows, experts, scales = len(source.data), counts.shape[0], source.scales
+    how = _conversion(source, precision, target, in_mma_order)
     kernel, height = _kernel(_convert_counted, how, target)
-    out = empty_activations(x, rows, columns, precision, target)
+    out = _empty_like(source, precision, in_mma_order, target)
     source, strides = _as_bytes(source), (0, 0, 0) if scales is None else scales.stride()
     grid = min(cdiv(rows // experts, height), cdiv(_PROGRAMS_PER_SM * target.sm_count, experts)), experts
     launch(
@@ -247,9 +263,16 @@ def _convert_rows(
                 scale = tl.maximum(scale, tl.max(tl.abs(_read(source, rows, first, C)), 1))
             scale = fp8_scale(scale, TYPE)
         tl.store(out.scales + row, scale, is_row)
+    elif C.precision == "a4" and C.in_mma_order:
+        top = tl.full([HEIGHT], 1, tl.int32)
+        for first in tl.static_range(0, COLUMNS, WIDTH):
+            top = tl.maximum(top, mx_exponent(largest_bits(_read(source, rows, first, C), 1)))
+        tl.store(out.scales + row, tl.where(top == 255, float("nan"), decode_e8m0(top)), is_row)
     for first in tl.static_range(0, COLUMNS, WIDTH):
         values = _read(source, rows, first, C)
-        if C.precision == "a4":
+        if C.precision == "a4" and C.in_mma_order:
+            store_mxfp4_words(out, values, top, row, is_row, first, COLUMNS)
+        elif C.precision == "a4":
             store_mxfp4(out, values, row, is_row, first, COLUMNS)
         else:
             values = encode_fp8(values, scale, TYPE) if C.precision == "a8" else values.to(TYPE)

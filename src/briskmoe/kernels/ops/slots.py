@@ -37,6 +37,13 @@ def release_early(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_only(DEPENDENT: tl.constexpr) -> None:
+    """The wait of a kernel that has called `release_early`."""
+    if DEPENDENT:
+        gdc_wait()
+
+
+@triton.jit
 def local_expert(routing: Routing, slot: tl.tensor, TOP_K: tl.constexpr, EXPERTS: tl.constexpr) -> tl.tensor:
     """The expert of each slot, or -1 where it has none."""
     expert = tl.load(routing.ids + slot, slot < routing.slots, -1)

@@ -16,15 +16,16 @@ def kind(plan: Plan) -> tuple[object, ...]:
 
 
 def shortlist(ranked: Sequence[Plan], limit: int) -> list[Plan]:
-    """At most `limit` plans that each bring a new stage, led by the best of every kind."""
+    """At most `limit` plans that each bring a new stage, led by the best of every schedule."""
     kinds: dict[object, list[Plan]] = defaultdict(list)
     for plan in ranked:
         kinds[kind(plan)].append(plan)
+    leaders = {plan.schedule: plan for plan in reversed(ranked)}
     # The rules' favourite kind gets the most turns, the second half as many, and so on.
     turns = [
-        (place * standing, standing, plan)
+        (place * standing * (plan != leaders[plan.schedule]), standing, plan)
         for standing, members in enumerate(kinds.values(), 1)
-        for place, plan in enumerate(_one_change_at_a_time(members))
+        for place, plan in enumerate(_one_change_at_a_time(members), 1)
     ]
     return [plan for *_, plan in sorted(turns, key=lambda turn: turn[:2])[:limit]]
 

@@ -11,6 +11,7 @@ from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.mma import main_loop
 from briskmoe.kernels.nvidia.mma.expert_tiles import expert_tile, grid_height, usual_tiles
 from briskmoe.kernels.nvidia.mma.limits import registers_needed, sums_in_down_gemm
+from briskmoe.kernels.nvidia.mma.weights import prefetch_rows, row_of, step_count
 from briskmoe.kernels.operands import WEIGHTS, Order, PackedStack, Routing
 from briskmoe.kernels.ops.activation import activate
 from briskmoe.kernels.ops.slots import await_inputs
@@ -85,9 +86,11 @@ def multiply_tiles(
     """
     place = main_loop.place(row_block, G)
     frags, part, lane = place
-    if G.role == "dense":  # any kernel may come before, so the weights too are only read after the wait
+    if (
+        G.role == "dense" and G.dependent
+    ):  # any kernel may come before, so even weights are read after the wait
         for index in gl.static_range(len(frags)):
-            main_loop.prefetch_rows(stack, frags[index], part, lane, G)
+            prefetch_rows(stack, frags[index], part, lane, G)
         await_inputs(G.dependent)
     elif G.role == "up" and not G.is_shared:
         if order is None and row_block == 0:
@@ -130,9 +133,9 @@ def _multiply(
         source_rows = _source_rows(slot, lane, G)
         terms = main_loop.load_spread_terms(stack, expert, frags, lane, G)
         accumulators = [main_loop.zeros(4 * BLOCKS, G) for _ in frags]
-        for first in range(0, main_loop.step_count(G), STAGES * G.tile.split_k):
-            steps = main_loop.round_of(first, part, main_loop.step_count(G), G)
-            weights = [main_loop.load_weights(stack, expert, frags, step, lane, G) for step in steps]
+        for first in range(0, step_count(G), STAGES * G.tile.split_k):
+            steps = main_loop.round_of(first, part, step_count(G), G)
+            weights = [main_loop.load_step(stack, expert, frags, step, lane, G) for step in steps]
             if G.role == "down":
                 await_inputs(G.dependent)
                 if len(after) and first == 0:
@@ -204,6 +207,6 @@ def _finish(
                 halves = (activate(halves[0], halves[1], G),)
             elif G.role == "up":
                 halves = (activate(halves[0], None, G), activate(halves[1], None, G))
-            address = out + slot * G.stack.outputs + main_loop.row_of(frags[index], lane, 0, G)
+            address = out + slot * G.stack.outputs + row_of(frags[index], lane, 0, G)
             for half in gl.static_range(len(halves)):
                 gl.store(address + half, halves[half], (slot >= 0) & (frags[index] < G.stack.rows // 16))

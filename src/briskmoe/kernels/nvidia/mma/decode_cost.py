@@ -4,53 +4,58 @@ import functools
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels import cost
-from briskmoe.kernels.layouts.fragments import STEP, steps_of
+from briskmoe.kernels.layouts import fragments
 from briskmoe.kernels.nvidia.mma.limits import registers_needed, resident_programs
-from briskmoe.specs import DIRECT, GROUPED, CallSpec, StackSpec, Target, Tile
+from briskmoe.specs import SMALL_BATCH, CallSpec, StackSpec, Target, Tile
 
-# Of an SM, for one step of one fragment.
-_DECODING_CYCLES = {16: 10.0, 8: 30.0, 4: 30.0}
-_SCALING_CYCLES = 15.0  # where each weight is scaled
-_MMA_CYCLES = 12.0  # for each eight tokens
-_WARP_CYCLES = 50.0  # to find a warp's slots and to store its results
-_SETUP_TRIPS = 1.5
-_L1_MISSES = 0.5  # the share of the activations' loads that reach L2
+_LAUNCH_US = 2.1
+# Cycles of an SM, for one step of one fragment.
+_DECODING = {16: 26.9, 8: 27.9, 4: 19.1}
+_SCALING = 2.49  # where each weight is scaled
+_MMA = 8.58  # for each eight tokens
+# Likewise, for each eight tokens of a warp's step, and of a fragment's results.
+_LOADING, _STORING, _REDUCING = 14.2, 55.0, 9.65
+_RUN = 14.2  # for a fragment's run of steps in a summing GEMM, which has an expert of its own
+_IDLE_WARP = {16: 58.9, 8: 58.9, 4: 116.0}
+_ROW_MAJOR_LOADS = 1.47  # they use L2 less well
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def by_expert_us(stack: StackSpec, tile: Tile, path: str, call: CallSpec, target: Target) -> float:
-    slots = call.slots_per_expert(stack.experts) * stack.experts
     tiles = cost.over_experts(lambda count: cdiv(count, tile.block_m), call, stack.experts)
-    started = tiles if path == GROUPED else slots
-    work = _work(stack, tile, call, tiles, steps_of(stack), registers_needed(stack, tile, 0))
-    idle = max(started - tiles, 0) * cdiv(stack.rows, tile.block_n) * (path != DIRECT)
-    return cost.microseconds(work._replace(idle_programs=idle), target)
+    work = _work(stack, tile, call, tiles, 0)
+    if path == SMALL_BATCH and stack.experts > 1:  # a program starts for every slot
+        idle = max(call.slots_per_expert(stack.experts) * stack.experts / tiles - 1, 0) * work.programs
+        work = work._replace(idle_cycles=idle * tile.warps * _IDLE_WARP[stack.bits])
+    return cost.microseconds(work, target)
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def summing_us(stack: StackSpec, tile: Tile, call: CallSpec, target: Target) -> float:
-    steps = cdiv(call.top_k, call.ranks(stack.experts)) * steps_of(stack)
-    work = _work(stack, tile, call, call.bucket, steps, registers_needed(stack, tile, call.top_k))
-    return cost.microseconds(work, target)
+    work = _work(stack, tile, call, call.bucket, call.top_k)
+    # Only neighbouring tokens find an expert that they share still in L2.
+    repeated = call.slots / call.ranks(stack.experts) * cost.expert_bytes(stack) - work.memory_bytes
+    read = work.memory_bytes + repeated * max(1 - 2 / call.bucket, 0)
+    return cost.microseconds(work._replace(memory_bytes=read), target)
 
 
-def _work(
-    stack: StackSpec, tile: Tile, call: CallSpec, tiles: float, steps: int, registers: int
-) -> cost.Work:
-    """Each of `tiles` runs `steps` steps on every block of rows."""
-    programs = tiles * cdiv(stack.rows, tile.block_n)
-    steps_in_round = tile.stages * tile.split_k * tile.block_k // STEP
-    rounds, fragments = cdiv(steps, steps_in_round), tile.block_n // 16
-    scales_weights = stack.must_scale_weights or (tile.block_m > 2 and 0 < stack.group < STEP)
-    step = (
-        _DECODING_CYCLES[stack.bits] + _SCALING_CYCLES * scales_weights + _MMA_CYCLES * cdiv(tile.block_m, 8)
-    )
-    loaded = rounds * steps_in_round * STEP * (tile.block_n * stack.bits / 8 + 2 * tile.block_m * _L1_MISSES)
+def _work(stack: StackSpec, tile: Tile, call: CallSpec, tiles: float, summed_slots: int) -> cost.Work:
+    run, experts = tile.block_k // fragments.STEP, max(cdiv(summed_slots, call.ranks(stack.experts)), 1)
+    rounds = cdiv(experts * fragments.steps_of(stack), tile.stages * tile.split_k * run)
+    steps, eights = rounds * tile.stages * tile.split_k * run, cdiv(tile.block_m, 8)
+    scalings = 2 if stack.must_scale_weights else tile.block_m > 2 and 0 < stack.group < fragments.STEP
+    step = _DECODING[stack.bits] + _SCALING * scalings + _MMA * eights
+    step += _RUN / run * bool(summed_slots)
+    finishing = eights * (_STORING + _REDUCING * tile.split_k * (tile.split_k > 1))
+    loading = tile.warps // tile.split_k * _LOADING * (eights if tile.block_m > 2 else 1 / 4)
+    loaded = steps * fragments.STEP * tile.block_n * stack.bits / 8
     return cost.Work(
-        programs,
-        resident_programs(tile, registers),
-        cost.over_experts(lambda slots: 1, call, stack.experts) * cost.expert_bytes(stack),
-        programs * loaded,
-        rounds * steps_in_round * fragments * step + tile.warps * _WARP_CYCLES,
-        rounds + _SETUP_TRIPS,
+        _LAUNCH_US,
+        tiles * cdiv(stack.rows, tile.block_n),
+        cost.chosen_bytes(stack, call),
+        loaded if stack.layout == fragments.NAME else loaded * _ROW_MAJOR_LOADS,
+        tile.block_n // 16 * (steps * step + finishing) + steps * loading,
+        rounds,
+        resident_programs(tile, registers_needed(stack, tile, summed_slots)),
+        tile.warps,
     )

@@ -3,15 +3,15 @@
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_wait
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.mma import main_loop
 from briskmoe.kernels.nvidia.mma.decode import ALIGNED
 from briskmoe.kernels.nvidia.mma.limits import can_decode_early, registers_needed
+from briskmoe.kernels.nvidia.mma.weights import row_of, step_count
 from briskmoe.kernels.operands import PackedStack, Routing
-from briskmoe.kernels.ops.slots import local_expert, release_early
+from briskmoe.kernels.ops.slots import await_only, local_expert, release_early
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Gemm, Target
 
@@ -72,20 +72,18 @@ def _decode_sum(
         local = (ptx.nth_bit(is_local, lane), count)
     columns = ()
     for index in gl.static_range(len(accumulators)):
-        columns += (
-            gl.program_id(0) * G.stack.rows + main_loop.row_of(frags[index // 2], lane, index % 2, G),
-        )
+        columns += (gl.program_id(0) * G.stack.rows + row_of(frags[index // 2], lane, index % 2, G),)
     factor = 1.0 if gate is None else gl.load(gate + gl.program_id(0))
     for first in range(0, count, G.tile.stages * G.tile.split_k):
         loaded = _load_round(stack, routing, local, first, place, G)
-        gdc_wait()
+        await_only(G.dependent)
         # With the first round's loads, so that it adds no wait.
         from_shared = _load_shared(shared, columns, first + part + lane % 4 == 0)
         accumulators = _add_shared(
             _add_round(source, stack, loaded, accumulators, place, G), from_shared, factor
         )
     if len(local) and count == 0:  # Triton 3.6 crashes on a branch that a constant count rules out
-        gdc_wait()
+        await_only(G.dependent)
         accumulators = _add_shared(accumulators, _load_shared(shared, columns, part + lane % 4 == 0), factor)
     accumulators = main_loop.reduce_over_columns(accumulators, part, lane, G)
     for index in gl.static_range(len(accumulators)):
@@ -124,7 +122,7 @@ def _load_round(
     """
     STAGES: gl.constexpr = G.tile.stages
     RUN: gl.constexpr = G.tile.block_k // 128
-    RUNS: gl.constexpr = main_loop.step_count(G) // RUN
+    RUNS: gl.constexpr = step_count(G) // RUN
     frags, part, lane = place
     if len(local):
         items = ()
@@ -147,7 +145,7 @@ def _load_round(
         terms += (main_loop.load_row_terms(stack, expert, frags, lane, G),)
         counts += ((experts[stage] >= 0) & items[stage][2],)
         for step in gl.static_range(RUN):
-            weights += (main_loop.load_weights(stack, expert, frags, (starts[stage], step), lane, G),)
+            weights += (main_loop.load_step(stack, expert, frags, (starts[stage], step), lane, G),)
     if _decodes_early(G):
         weights = [[main_loop.widen_step(one, G) for one in of_step] for of_step in weights]
         ptx.keep_order()

@@ -1,11 +1,12 @@
-"""What the streamed GEMMs can take, and the registers that they need. It imports without Triton."""
+"""What the `mma.sync` GEMMs can take, and the registers that they need. It imports without Triton."""
 
 from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.layouts.fragments import STEP, scale_words, steps_of
-from briskmoe.specs import Plan, StackSpec, Stage, Tile
+from briskmoe.specs import Feature, Plan, StackSpec, Stage, Target, Tile
 
 _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load and the next one's first result
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
+PREFILL_BLOCK_MS, TOKEN_STAGES = (16, 32, 64), 2
 
 
 def sums_in_down_gemm(plan: Plan) -> bool:
@@ -56,10 +57,52 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     else:
         spare = 28 + 2 * fragments * blocks
     needed = round_up(loaded + decoding + 4 * fragments * blocks + spare, 8)
-    # Take all that is free at the same occupancy, and no more than one program's warps can have.
+    return _register_cap(needed, tile)
+
+
+def _register_cap(needed: int, tile: Tile) -> int:
+    """All that is free at the same occupancy, and no more than one program's warps can have."""
     return min(512 // (512 // min(needed, 256)) & -8, _REGISTERS_PER_LANE // tile.warps, 255)
 
 
 def resident_programs(tile: Tile, registers: int) -> int:
-    """Of a streamed GEMM, on one SM."""
+    """On one SM, by their registers."""
     return _REGISTERS_PER_LANE // (registers * tile.warps)
+
+
+def prefill_precisions(stack: StackSpec, target: Target) -> list[str]:
+    """Those of the prefill GEMM, lowest first."""
+    is_scaled = target.has(Feature.SCALED_MMA) and stack.element in ("e2m1", "e4m3fn")
+    has_a8 = (is_scaled and stack.format.is_mx) or (stack.folds_to_fp8 and target.has(Feature.FP8_MMA))
+    return ["a4"] * (is_scaled and stack.bits == 4) + ["a8"] * has_a8 + ["a16"]
+
+
+def why_not_prefill(stack: StackSpec, stage: Stage, target: Target) -> str | None:
+    tile = stage.tile
+    if stage.precision not in prefill_precisions(stack, target):
+        return f"these weights have no {stage.precision} GEMM on {target.arch}"
+    if tile.warps not in (4, 8) or tile.block_m not in PREFILL_BLOCK_MS:
+        return f"{tile.name} must have 4 or 8 warps, and a block_m among {PREFILL_BLOCK_MS}"
+    expected = prefill_tile(tile.block_m, tile.warps)
+    return None if tile == expected else f"{tile.name} must be {expected.name}"
+
+
+def prefill_tile(block_m: int, warps: int = 4) -> Tile:
+    return Tile(32 * warps, block_m, STEP, warps, TOKEN_STAGES)
+
+
+def prefill_widths(block_m: int) -> tuple[int, ...]:
+    """A tile's slots are rounded up to the first of these that holds them."""
+    return tuple(width for width in (block_m // 2, block_m * 3 // 4, block_m) if width % 16 == 0)
+
+
+def prefill_registers(stack: StackSpec, precision: str, tile: Tile) -> int:
+    """The register cap of a prefill GEMM. A lane has one accumulator for each token."""
+    decoded = 0 if stack.element == "bf16" else 8 if precision == "a16" else 4
+    weights = 2 * (2 * stack.bits + 2 * scale_words(stack) + decoded)
+    return _register_cap(round_up(tile.block_m + weights + tile.block_m // 8 + 44, 8), tile)
+
+
+def prefill_shared_bytes(precision: str, tile: Tile) -> int:
+    tokens = TOKEN_STAGES * tile.block_m * STEP * (2 if precision == "a16" else 1)
+    return tokens + 4 * (tile.block_n + tile.block_m)

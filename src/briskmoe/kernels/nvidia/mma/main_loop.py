@@ -13,13 +13,13 @@ from briskmoe.kernels.nvidia.dequantize import (
     boosted_factor,
     late_scale,
     result_factor,
-    scale_words,
     to_bf16,
     widen,
 )
+from briskmoe.kernels.nvidia.mma.instructions import multiply_32_columns
+from briskmoe.kernels.nvidia.mma.weights import WHOLE_STEP, load_weights, row_of
 from briskmoe.kernels.nvidia.registers import index_along, plain, stack_up, take_apart
 from briskmoe.kernels.operands import PackedStack
-from briskmoe.kernels.ops.elements import decode_e8m0
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
@@ -28,11 +28,6 @@ from briskmoe.specs import Gemm
 def thread_layout(gemm: Gemm) -> gl.BlockedLayout:
     tile = gemm.tile
     return gl.BlockedLayout([1, 1, 1], [1, 1, 32], [tile.warps // tile.split_k, tile.split_k, 1], [2, 1, 0])
-
-
-@gluon.constexpr_function
-def step_count(gemm: Gemm) -> int:
-    return (gemm.stack.columns + 127) // 128
 
 
 @gluon.constexpr_function
@@ -45,11 +40,6 @@ def is_narrow(gemm: Gemm) -> bool:
 def _scales_accumulators(gemm: Gemm) -> bool:
     """Whether a step adds terms of one scale to each accumulator, so that weights need no scaling."""
     return (is_narrow(gemm) and not gemm.stack.must_scale_weights) or gemm.stack.format.has_blocks
-
-
-@gluon.constexpr_function
-def _scale_type(gemm: Gemm) -> gl.dtype:
-    return getattr(gl, "float32" if gemm.stack.format.has_blocks else gemm.stack.scale_dtype)
 
 
 @gluon.constexpr_function
@@ -115,17 +105,6 @@ def choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def row_of(frag: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """Which of the matrix's rows, as they were given, the lane holds. Strips past the last repeat it."""
-    frag = gl.minimum(frag, (G.stack.rows + 31) // 32 * 2 - 1)
-    if G.stack.gated:
-        row = HALF * G.stack.outputs + frag // 2 * 16 + lane // 4 * 2 + frag % 2
-    else:
-        row = frag // 2 * 32 + lane // 4 * 4 + frag % 2 * 2 + HALF
-    return row
-
-
-@gluon.jit
 def load_row_terms(
     stack: PackedStack, expert: gl.tensor, frags: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
@@ -161,89 +140,11 @@ def gather_terms(stack: PackedStack, spread: gl.tuple, lane: gl.tensor, FRAGS: g
 
 
 @gluon.jit
-def load_weights(
+def load_step(
     stack: PackedStack, expert: gl.tensor, frags: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
     """For each fragment, the lane's words of codes and its scales."""
-    if G.stack.layout == "rows":
-        weights = [_load_rows(stack, row_of(frag, lane, 0, G), step, lane, G) for frag in frags]
-    else:
-        # Fragments at constant distances share their address registers, as steps do.
-        TOTAL: gl.constexpr = G.stack.rows // 16
-        ARE_WHOLE: gl.constexpr = TOTAL % len(frags) == 0
-        first, weights = gl.minimum(frags[0], TOTAL - (len(frags) if ARE_WHOLE else 1)), ()
-        for index in gl.static_range(len(frags)):
-            frag = first, index if ARE_WHOLE else gl.minimum(index, TOTAL - 1 - first)
-            codes = _load_codes(stack, expert, frag, step, lane, G)
-            weights += ((codes, _load_scales(stack, expert, frag, step, lane, G) if G.stack.group else ()),)
-    return weights
-
-
-@gluon.jit
-def _load_codes(
-    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
-    STEP_WORDS: gl.constexpr = 64 * G.stack.bits
-    FRAG_WORDS: gl.constexpr = step_count(G) * STEP_WORDS
-    address = stack.codes + (expert * (G.stack.rows // 16) + frag[0]).to(gl.int64) * FRAG_WORDS
-    address = address + (step[0] * STEP_WORDS + lane * 4) + (frag[1] * FRAG_WORDS + step[1] * STEP_WORDS)
-    words = ()
-    for start in gl.static_range(0, STEP_WORDS, 128):
-        words += ptx.load_words(address + start, None, 4, True)
-    return words
-
-
-@gluon.jit
-def _load_scales(
-    stack: PackedStack, expert: gl.tensor, frag: gl.tuple, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
-    WORDS: gl.constexpr = scale_words(G.stack)
-    ROWS: gl.constexpr = 1 if G.stack.format.has_blocks else 8  # of a fragment's half, that have their own
-    STEP_WORDS: gl.constexpr = G.stack.rows // 16 * ROWS * WORDS
-    address = stack.group_scale + (expert * step_count(G) + step[0]).to(gl.int64) * STEP_WORDS
-    address += (frag[0] * ROWS + lane // 4 % ROWS) * WORDS
-    distance = step[1] * STEP_WORDS + frag[1] * (ROWS * WORDS)
-    if _scales_accumulators(G):
-        GROUPS: gl.constexpr = 128 // min(G.stack.group, 128)
-        own = address.to(gl.pointer_type(_scale_type(G))) + lane % 4 * GROUPS // 4
-        own += distance // WORDS * (2 * GROUPS)
-        scales = (gl.load(own), gl.load(own + GROUPS))
-    else:
-        scales = ptx.load_words(address + distance, None, WORDS, True)
-    return scales
-
-
-@gluon.jit
-def _load_rows(
-    stack: PackedStack, row: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
-    """As `load_weights`, from a row-major FP8 matrix."""
-    K: gl.constexpr = G.stack.columns
-    start = step[0] * 128 + lane % 4 * 16
-    words, scales = (), ()
-    for part in gl.static_range(2):
-        distance = step[1] * 128 + part * 64
-        distance = gl.minimum(distance, K - 16 - start) if K % 128 else distance
-        top = (stack.codes + row.to(gl.int64) * K + start + distance).to(gl.pointer_type(gl.int32))
-        upper, lower = ptx.load_words(top, None, 4, True), ptx.load_words(top + K // 4, None, 4, True)
-        for index in gl.static_range(4):
-            words += (upper[index], lower[index])
-    if G.stack.group:
-        scale = gl.load(stack.group_scale + (row // 128 * step_count(G) + step[0]) + step[1])
-        scale = decode_e8m0(scale) if G.stack.scale_dtype == "uint8" else scale
-        scales = (scale, scale)
-    return words, scales
-
-
-@gluon.jit
-def prefetch_rows(
-    stack: PackedStack, frag: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
-) -> None:
-    """Brings the first round of a row-major fragment into L2. More would hold up the preceding kernel."""
-    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k)
-    row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
-    is_mine = (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
-    ptx.prefetch_bytes(stack.codes + row * G.stack.columns, SIZE, is_mine)
+    return load_weights(stack, expert, frags, step, lane, WHOLE_STEP, _scales_accumulators(G), G)
 
 
 @gluon.jit
@@ -336,12 +237,6 @@ def multiply_step(
             )
         products = added
     return products
-
-
-@gluon.jit
-def multiply_32_columns(upper: gl.tuple, lower: gl.tuple, x: gl.tuple, accumulators: gl.tuple) -> gl.tuple:
-    accumulators = ptx.mma((upper[0], lower[0], upper[1], lower[1]), x[:2], accumulators)
-    return ptx.mma((upper[2], lower[2], upper[3], lower[3]), x[2:], accumulators)
 
 
 @gluon.jit

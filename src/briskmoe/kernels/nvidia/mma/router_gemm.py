@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.mma import main_loop
+from briskmoe.kernels.nvidia.mma.instructions import multiply_32_columns
 from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Target, Tile
@@ -26,6 +27,7 @@ class _RouterGemm:
     experts: int
     columns: int
     tile: Tile
+    dependent: bool
 
 
 def router_logits(
@@ -44,7 +46,9 @@ def _kernel(experts: int, columns: int, target: Target) -> tuple[Kernel, int]:
     # Short rows too have two parts, so that more SMs read them.
     parts = max(cdiv(columns, 32 * _WARPS * _MOST_STAGES), min(columns // 1024, 2))
     tile = Tile(16, 8, 32, _WARPS, cdiv(columns, 32 * _WARPS * parts), _WARPS)
-    return Kernel(_logits, _RouterGemm(experts, columns, tile), target, _WARPS), parts
+    return Kernel(
+        _logits, _RouterGemm(experts, columns, tile, target.dependent_launch), target, _WARPS
+    ), parts
 
 
 @gluon.jit(repr=named("router_gemm_decode"))
@@ -70,7 +74,7 @@ def _logits(
     for stage in gl.static_range(STAGES):
         for operand in gl.static_range(3):
             ptx.prefetch_line(rows[operand] + gl.minimum(column + 32 * stage, G.columns - 1))
-    await_inputs(True)
+    await_inputs(G.dependent)
     loaded = ()
     for stage in gl.static_range(STAGES):
         inside = column + 32 * stage < G.columns if G.columns % DEPTH else None
@@ -83,9 +87,7 @@ def _logits(
     ptx.keep_order()
     accumulators = main_loop.zeros(4, G)
     for stage in gl.static_range(STAGES):
-        accumulators = main_loop.multiply_32_columns(
-            loaded[stage][0], loaded[stage][1], loaded[stage][2], accumulators
-        )
+        accumulators = multiply_32_columns(loaded[stage][0], loaded[stage][1], loaded[stage][2], accumulators)
     accumulators = main_loop.reduce_over_columns(accumulators, part, lane, G)
     for index in gl.static_range(4):
         token, expert = first_token + 2 * (lane % 4) + index % 2, experts[index // 2]

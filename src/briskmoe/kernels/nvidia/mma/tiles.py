@@ -11,30 +11,25 @@ from briskmoe.kernels.layouts.fragments import STEP, steps_of
 from briskmoe.specs import StackSpec, Tile
 
 # Each is (fragments of a warp, warps, warps that share a row, kilobytes).
-_NARROW = (
-    (1, 4, 4, 4),
-    (1, 4, 4, 6),
-    (1, 8, 8, 2),
-    (1, 8, 8, 4),
-    (1, 8, 8, 6),
-    (1, 8, 8, 8),
-    (2, 4, 4, 6),
-    (1, 16, 16, 4),
-)
-_WIDE = (1, 4, 4, 4), (2, 4, 4, 4), (2, 4, 2, 4), (4, 4, 4, 4), (4, 4, 2, 4)
+_NARROW = (1, 8, 8, 2), (1, 8, 8, 4), (1, 8, 8, 6), (1, 8, 8, 8)
+_NARROW_4_BITS = (1, 4, 4, 4), (1, 4, 4, 6)
+_WIDE = (1, 4, 4, 4), (2, 4, 4, 4), (4, 4, 4, 4)
+_HALVED = (2, 4, 2, 4), (4, 4, 2, 4)
 _UNDIVIDED = (1, 4, 1, 4), (2, 4, 1, 2), (4, 4, 1, 4)  # for the down GEMM's few columns
 _DENSE = (1, 8, 8, 4), (1, 8, 8, 6), (1, 4, 4, 4), (2, 8, 8, 4)
 _WIDE_DENSE = (2, 8, 8, 2), (3, 8, 8, 2)
 # (fragments, most warps, kilobytes)
-_SUMMING = (1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4), (1, 16, 2), (1, 2, 10)
+_SUMMING = (1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4)
 
 
 def up(stack: StackSpec, tokens: int) -> list[Tile]:
-    return _tiles(stack, tokens, _NARROW if tokens <= 2 else _WIDE)
+    usual, more = (_NARROW, _NARROW_4_BITS) if tokens <= 2 else (_WIDE, _HALVED[: tokens // 8])
+    return _tiles(stack, tokens, usual + more * (stack.bits == 4))
 
 
 def down(stack: StackSpec, tokens: int) -> list[Tile]:
-    return _tiles(stack, tokens, _UNDIVIDED[:1] + _NARROW[:1] if tokens <= 2 else _UNDIVIDED + _WIDE)
+    narrow = _UNDIVIDED[:1] * (stack.bits == 4)
+    return _tiles(stack, tokens, narrow if tokens <= 2 else _UNDIVIDED + _WIDE + _HALVED)
 
 
 def dense(stack: StackSpec, rows: int) -> list[Tile]:
@@ -80,8 +75,12 @@ def shared_down(stack: StackSpec, bucket: int, routed: Tile) -> Tile:
 
 
 def _tiles(stack: StackSpec, tokens: int, shapes: tuple[tuple[int, int, int, int], ...]) -> list[Tile]:
-    """With wider codes than 4 bits, four fragments would take too many registers."""
-    fitting = (shape for shape in shapes if shape[0] < 4 or stack.bits == 4)
+    """A warp's step of weights must fit in its registers, and should outweigh its step of activations."""
+    fitting = (
+        shape
+        for shape in shapes
+        if (shape[0] < 4 or stack.bits == 4) and shape[0] * stack.bits >= min(tokens, 16)
+    )
     return list(dict.fromkeys(_tile(stack, tokens, *shape) for shape in fitting))
 
 

@@ -27,13 +27,13 @@ class _TopK:
     experts: int
     parts: int
     warps: int
-    dependent: bool = True
+    dependent: bool
 
 
 @functools.cache
 def _kernel(rule: RoutingRule, experts: int, parts: int, target: Target) -> Kernel:
     warps = int(triton.next_power_of_2(cdiv(experts, 32)))
-    return Kernel(_top_k, _TopK(rule, experts, parts, warps), target, warps)
+    return Kernel(_top_k, _TopK(rule, experts, parts, warps, target.dependent_launch), target, warps)
 
 
 run_route = functools.partial(top_k.run_route, kernel_of=_kernel)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia import ptx
-from briskmoe.kernels.nvidia.epilogue import by_token, scale_results
+from briskmoe.kernels.nvidia.epilogue import as_results, scale_results
 from briskmoe.kernels.nvidia.wgmma import limits, scheduler
 from briskmoe.kernels.nvidia.wgmma.main_loop import multiply_tile, piece_of, release, times_rows
 from briskmoe.kernels.nvidia.wgmma.pipeline import (
@@ -34,6 +34,14 @@ def _width(gemm: Gemm, number: int) -> int:
 
 
 @gluon.jit
+def _by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    """Two fragments' [64 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
+    TOKENS: gl.constexpr = first.shape[1]
+    accumulators = gl.reshape(gl.join(first, second), [4, 2, 8, TOKENS, 2])
+    return as_results(gl.reshape(gl.permute(accumulators, (3, 0, 2, 4, 1)), [TOKENS, 128]), 4)
+
+
+@gluon.jit
 def _run_tile(
     pipeline: Pipeline,
     operands: gl.tuple,
@@ -59,8 +67,8 @@ def _run_tile(
 
     results, row_scales = (), pipeline.row_scales.index(last).slice(128 * CONSUMER, 128)
     for piece in gl.static_range(piece_count(WIDTH)):
-        accumulators, ones = by_token(first[0][piece], second[0][piece]), gl.full_like(first[0][piece], 1.0)
-        units = by_token(times_rows(ones, first[1]), times_rows(ones, second[1]))
+        accumulators, ones = _by_token(first[0][piece], second[0][piece]), gl.full_like(first[0][piece], 1.0)
+        units = _by_token(times_rows(ones, first[1]), times_rows(ones, second[1]))
         results += (
             scale_results(
                 accumulators, units, row_scales, piece_of(pipeline.token_scales, last, WIDTH, piece), stack, G

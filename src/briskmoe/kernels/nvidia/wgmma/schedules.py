@@ -12,10 +12,11 @@ from briskmoe.kernels.nvidia.wgmma import limits
 from briskmoe.kernels.schedule import Schedule
 from briskmoe.specs import BATCHED, GROUPED, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target
 
-# Of one step of 128 columns.
-_CYCLES_PER_TOKEN = {"a8": 9.0, "a16": 17.0}
-_DECODING_CYCLES = {16: 200.0, 8: 300.0, 4: 500.0}
-_EPILOGUE_CYCLES_PER_TOKEN = 20.0  # of a tile
+# Cycles of one step of 128 columns.
+_PER_TOKEN = {"a8": 8.08, "a16": 15.9}
+_DECODING = {"a8": {8: 333.0, 4: 496.0}, "a16": {16: 222.0, 8: 592.0, 4: 600.0}}
+# Cycles of a tile.
+_STARTING, _STORING_PER_TOKEN = 164.0, 14.5
 
 
 def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
@@ -25,9 +26,8 @@ def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> st
 
 
 def _candidates(layer: LayerSpec, call: CallSpec, target: Target) -> Iterator[tuple[Stage, ...]]:
-    for block_m, precisions in itertools.product(
-        limits.BLOCK_MS, prefill_cost.precisions_of(layer, call, target)
-    ):
+    offered = [["a8"] * stack.folds_to_fp8 + ["a16"] for stack in layer.stacks]
+    for block_m, precisions in itertools.product(limits.BLOCK_MS, prefill_cost.precisions_of(offered, call)):
         stages = tuple(
             Stage(precision, limits.deepest_tile(stack, precision, block_m, target))
             for stack, precision in zip(layer.stacks, precisions)
@@ -42,8 +42,8 @@ def _gemm_us(stack: StackSpec, stage: Stage, call: CallSpec, target: Target) -> 
     tile, steps = stage.tile, fragments.steps_of(stack)
     tiles, tokens = prefill_cost.tiles_and_tokens(limits.tile_widths(tile.block_m), call, stack.experts)
     width = tokens / tiles
-    step = _DECODING_CYCLES[stack.bits] + _CYCLES_PER_TOKEN[stage.precision] * width
-    cycles = steps * step + _EPILOGUE_CYCLES_PER_TOKEN * width
+    step = _DECODING[stage.precision][stack.bits] + _PER_TOKEN[stage.precision] * width
+    cycles = _STARTING + steps * step + _STORING_PER_TOKEN * width
     work = prefill_cost.work_of(stack, stage, call, tiles)
     return cost.microseconds(
         work._replace(cycles=cycles, round_trips=cdiv(stack.columns, tile.block_k) / tile.stages), target

@@ -1,0 +1,79 @@
+"""Two steps of a tile's tokens in shared memory: one is copied while the other is multiplied.
+
+A step is [4 groups of 32 columns, tokens, words], so a warp's load for eight tokens is contiguous.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from briskmoe.kernels.nvidia.mma import limits
+from briskmoe.kernels.nvidia.mma.main_loop import thread_layout
+from briskmoe.kernels.nvidia.registers import index_along, plain, take_apart
+from briskmoe.kernels.nvidia.work_tile import WorkTile, source_rows
+from briskmoe.kernels.operands import Order
+from briskmoe.kernels.runtime.gluon_names import load_gathered, reinterpret
+from briskmoe.specs import Gemm
+
+STAGES = gl.constexpr(limits.TOKEN_STAGES)
+
+
+@gluon.constexpr_function
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@gluon.constexpr_function
+def _group_words(gemm: Gemm) -> int:
+    return 16 if gemm.precision == "a16" else 8
+
+
+@gluon.constexpr_function
+def _copy_layout(gemm: Gemm, tokens: int) -> gl.BlockedLayout:
+    """A warp reads 64 bytes of eight tokens at a time, so that a lane holds the addresses of few rows."""
+    lanes, warps = 4 if gemm.precision == "a16" else 2, min(gemm.tile.warps, tokens // 8)
+    return gl.BlockedLayout(
+        [1, 1, 4], [4 // lanes, 8, lanes], [gemm.tile.warps // warps, warps, 1], [2, 1, 0]
+    )
+
+
+@gluon.jit
+def allocate(G: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [STAGES, 4, G.tile.block_m, _group_words(G)], plain(3))
+
+
+@gluon.jit
+def rows_to_copy(order: Order, tile: WorkTile, WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    TOKENS: gl.constexpr = _power_of_two(WIDTH)
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, _copy_layout(G, TOKENS)))
+    return source_rows(order, tile, 0, TOKENS, LAYOUT, G)[None, :][:, :, None]
+
+
+@gluon.jit
+def copy_step(
+    ring: gl.shared_memory_descriptor, source: gl.tensor, rows: gl.tensor, step: gl.tensor, G: gl.constexpr
+) -> None:
+    """Absent tokens and columns become zeros."""
+    WORDS: gl.constexpr = _group_words(G)
+    GROUPS: gl.constexpr = G.stack.columns // 32
+    LAYOUT: gl.constexpr = _copy_layout(G, rows.shape[1])
+    group = index_along(0, 4, LAYOUT)
+    start = source.to(gl.pointer_type(gl.int32)) + (rows.to(gl.int64) * GROUPS + 4 * step) * WORDS
+    load_gathered(
+        ring.index(step % STAGES).slice(0, rows.shape[1], 1),
+        start + (group * WORDS + index_along(2, WORDS, LAYOUT)),
+        (rows >= 0) & (4 * step + group < GROUPS) if GROUPS % 4 else rows >= 0,
+    )
+
+
+@gluon.jit
+def load_tokens(
+    tokens: gl.shared_memory_descriptor, GROUP: gl.constexpr, BLOCK: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """The lane's eight columns of one group, in the tile's `BLOCK`-th eight tokens."""
+    WORDS: gl.constexpr = _group_words(G) // 4
+    BLOCKS: gl.constexpr = G.tile.block_m // 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 1, 1, WORDS], [1, 1, 32, 1], [G.tile.warps, 1, 1, 1], [3, 2, 1, 0]
+    )
+    blocks = reinterpret(tokens, gl.int32, [4 * BLOCKS, 1, 1, 32, WORDS], plain(4))
+    return take_apart(blocks.index(GROUP * BLOCKS + BLOCK).load(LAYOUT), thread_layout(G))

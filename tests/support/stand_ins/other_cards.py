@@ -1,0 +1,76 @@
+"""A Hopper card in the place of another NVIDIA card.
+
+briskmoe plans, packs and compiles for the other architecture, and that PTX is assembled for sm_90. A result
+shows whether the PTX is right. A time is not the other card's: the machine code and the caches are Hopper's.
+
+`python -m support.stand_ins.other_cards sm_80 bench ...` runs a briskmoe command in this way.
+"""
+
+import hashlib
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.runtime.cache import get_cache_manager
+
+from briskmoe.cli.main import main
+from briskmoe.kernels.runtime import compiler
+from briskmoe.specs import ARCHITECTURES, target
+from support.stand_ins import scaled_mma
+
+_PAIRED = re.compile(r"((?:add|sub|mul|fma)[.a-z]*)\.f32x2\s+([^;]+);")
+
+
+def install(arch):
+    """From now on, the GPU is a card of `arch` with as many SMs as it really has."""
+    target.usual_target = lambda real_arch: ARCHITECTURES[arch]
+    target.target_of.cache_clear()
+    compiler.bind = bind
+
+
+def bind(compiled, constant, bind=compiler.bind):
+    arch = compiled.metadata.target.arch
+    if compiled.metadata.shared > (limit := ARCHITECTURES[f"sm_{arch}"].shared_bytes):
+        raise RuntimeError(f"needs {compiled.metadata.shared} bytes of shared memory; sm_{arch} has {limit}")
+    if arch != 90:
+        compiled.kernel = assembled(compiled)
+    return bind(compiled, constant)
+
+
+def assembled(compiled):
+    """For sm_90, by the ptxas that Triton takes for the other card."""
+    if "tcgen05" in (ptx := compiled.asm["ptx"]):
+        raise unittest.SkipTest("Hopper cannot run tcgen05")
+    ptx = re.sub(r"\.target sm_\w+", ".target sm_90", scaled_mma.emulated(_PAIRED.sub(_singly, ptx)))
+    cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
+    if path := cache.get_file("sm_90.cubin"):
+        return Path(path).read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        ptxas = get_ptxas(compiled.metadata.target.arch).path
+        done = subprocess.run(
+            [ptxas, "--gpu-name=sm_90", source, "-o", binary], capture_output=True, text=True
+        )
+        if done.returncode:
+            raise RuntimeError(f"{compiled.name} does not assemble for sm_90: {done.stderr[:500]}")
+        cache.put(code := binary.read_bytes(), "sm_90.cubin")
+    return code
+
+
+def _singly(found):
+    """Blackwell's arithmetic on a pair of float32."""
+    operation, (result, *operands) = found[1], found[2].split(", ")
+    text = "".join(f"mov.b64 {{low{at}, high{at}}}, {each}; " for at, each in enumerate(operands, 1))
+    for half in ("low", "high"):
+        text += f"{operation}.f32 {', '.join(f'{half}{at}' for at in range(len(operands) + 1))}; "
+    return f"{{ .reg .b32 low<4>, high<4>; {text}mov.b64 {result}, {{low0, high0}}; }}"
+
+
+if __name__ == "__main__":
+    install(sys.argv[1])
+    sys.exit(main(sys.argv[2:]))
