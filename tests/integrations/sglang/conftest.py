@@ -1,10 +1,14 @@
 import importlib.util
 import logging
+from pathlib import Path
 
 import pytest
+import torch
 
 if not importlib.util.find_spec("sglang"):  # .ci/sglang installs it
     collect_ignore_glob = ["*"]
+elif torch.cuda.is_available():  # the other files keep their tensors on the CPU
+    collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.stem != "test_graphs"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,8 +20,9 @@ def engine(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def self_check(monkeypatch):
-    """Left out, since SGLang has few kernels for a CPU. test_future_release.py has it."""
-    monkeypatch.setattr("briskmoe.integrations.engines.self_check.check", lambda *unused: None)
+    """Left out on a CPU, for which SGLang has few kernels. test_future_release.py has it."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("briskmoe.integrations.engines.self_check.check", lambda *unused: None)
 
 
 @pytest.fixture

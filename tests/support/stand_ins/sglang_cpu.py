@@ -1,4 +1,4 @@
-"""SGLang without a GPU: its configuration, process groups, layers and loaders, but none of its kernels."""
+"""SGLang without a server: its configuration, process groups, layers and loaders. It needs no GPU."""
 
 import contextlib
 import json
@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from support.ranks import LOOPBACK
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def start(folder):
@@ -34,12 +36,12 @@ def start(folder):
     marlin_utils.get_device_capability = moe_wna16.get_device_capability = lambda: (9, 0)
     modelopt_quant.is_cuda, modelopt_quant._worker_device_capability = lambda: True, lambda: (9, 0)
     awq.verify_marlin_supported = mock.Mock()  # its table of types comes with the kernels
-    standard.get_device = lambda: "cpu"
+    standard.get_device = lambda: DEVICE
     load_plugins()
     from briskmoe.integrations.sglang import _routing
 
     _routing.TESTED_RELEASES.append(_routing.RELEASE)  # these are its tests
-    publish(ServerArgs(model_path="dummy", device="cpu"), role="test", ranks=SpawnRanks(world_rank=0))
+    publish(ServerArgs(model_path="dummy", device=DEVICE), role="test", ranks=SpawnRanks(world_rank=0))
     init_distributed_environment(1, 0, (folder / "store").as_uri(), 0, "gloo")
     initialize_model_parallel(backend="gloo")
 
@@ -50,7 +52,7 @@ def load_model(folder, load_format="auto"):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_loader import get_model
 
-    settings = dict(load_config=LoadConfig(load_format), device_config=DeviceConfig("cpu"))
+    settings = dict(load_config=LoadConfig(load_format), device_config=DeviceConfig(DEVICE))
     return get_model(model_config=ModelConfig(str(folder)), **settings)
 
 

@@ -1,0 +1,84 @@
+"""SGLang's real layers under CUDA graphs. Without a GPU, a replay is another call."""
+
+import pytest
+import torch
+
+import briskmoe
+from briskmoe.formats.registry import FORMATS
+from support import engine_checkpoints
+from support.oracles import oracle
+from support.stand_ins.sglang_cpu import (
+    DEVICE,
+    batch,
+    build_layer,
+    forward,
+    load_layer,
+    load_model,
+    quant_config_of,
+)
+
+pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
+
+# A convention for each format, with the method that SGLang takes for it on a GPU.
+LAYERS = dict.fromkeys(("bf16", "fp8_static", "compressed_channel", "fp8_block", "quark_mxfp4"))
+LAYERS |= dict.fromkeys(("modelopt_nvfp4", "compressed_int4", "compressed_int8"))
+LAYERS |= {"modelopt_mxfp8": "modelopt_mxfp8", "gptq_channel": "gptq_marlin", "compressed_w8a8": "w8a8_int8"}
+assert {engine_checkpoints.CONVENTIONS[name].format for name in LAYERS} == set(FORMATS)
+
+
+def captured(call):
+    if DEVICE == "cpu":
+        return call
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        result = call()
+    return lambda: graph.replay() or result
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_each_format(name, tmp_path):
+    first, second = (engine_checkpoints.save(name, tmp_path / str(seed), seed) for seed in (0, 1))
+    with torch.device(DEVICE):
+        layer = build_layer(quant_config_of(tmp_path / "0", LAYERS[name]))
+    load_layer(layer, tmp_path / "0")
+    replays = {}
+    for tokens in (3, 200):
+        x, weights, ids = batch(tokens)
+        ids[-1] = -1  # padding
+        held = [torch.zeros_like(each, device=DEVICE) for each in (x, weights, ids)]
+        replays[captured(lambda held=held: forward(layer, *held))] = x, weights, ids
+        for each, values in zip(held, (x, weights, ids)):
+            each.copy_(values)
+
+    def assert_replays(saved):
+        bound = oracle.WHOLE_ERROR[layer.quant_method._packed.experts.precision]
+        for replay, (x, *routing) in replays.items():
+            got = replay().cpu()
+            assert oracle.relative_error(got, briskmoe.fused_moe(x.float(), saved, *routing)) < bound
+            assert not got[-1].any()
+
+    assert_replays(first)
+    layer.quant_method.restore_weights_before_loading(layer)
+    load_layer(layer, tmp_path / "1")
+    assert_replays(second)
+
+
+@pytest.mark.parametrize("name", ["bf16", "gpt_oss"])
+@torch.no_grad()
+def test_a_block_routes_a_padded_batch(name, tmp_path):
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+    block = load_model(engine_checkpoints.save_model(name, tmp_path)).model.layers[0].mlp
+    x, real_rows = batch(8)[0].to(DEVICE), torch.tensor(8, dtype=torch.int32, device=DEVICE)
+    with forward_context(ForwardContext(None, moe_num_token_non_padded=lambda: real_rows)):
+        replay = captured(lambda: block(x))
+        real_rows.fill_(5)
+        got = replay().cpu()
+    gate = block.router if name == "gpt_oss" else block.gate
+    logits = x.float() @ gate.weight.float().T + (0 if gate.bias is None else gate.bias)
+    top, ids = logits.cpu().topk(block.topk.topk_config.top_k)
+    saved = briskmoe.Experts.from_checkpoint(tmp_path, 0)
+    expected = briskmoe.fused_moe(x.cpu().float(), saved, top.softmax(-1), ids)
+    assert oracle.relative_error(got[:5], expected[:5]) < oracle.WHOLE_ERROR["a16"] and not got[5:].any()
