@@ -118,6 +118,8 @@ def describe(records):
         )
     sections = [
         "{card}, vLLM {vllm}, torch {torch}, Triton {triton}.".format_map(records[0]),
+        f"Attention: {records[0]['attention']}. Missing from a full install: "
+        f"{', '.join(records[0]['absent']) or 'nothing'}.",
         "Tokens a second, as briskmoe / vLLM (speed-up):",
         markdown(["Model", *CELLS], rates),
         "The GPU's time for one step in ms, as briskmoe / vLLM (speed-up):",

@@ -4,6 +4,7 @@ torch and vLLM are imported late, because they read the environment as they load
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import statistics
@@ -41,6 +42,18 @@ DEFAULT_ENVIRONMENT = dict(
     VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_DEEP_GEMM_WARMUP="skip", VLLM_NO_USAGE_STATS="1",
     HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo",
 )  # fmt: skip
+# The cache's size is given, so the utilization only has to let engines share the GPU.
+OPTIONS = dict(
+    load_format="dummy", skip_tokenizer_init=True, max_model_len=2048, max_num_seqs=max(BATCHES),
+    max_num_batched_tokens=8192, enable_prefix_caching=False, gpu_memory_utilization=0.05,
+    kv_cache_memory_bytes=2 << 30, compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
+)  # fmt: skip
+KERNEL_PACKAGES = ("cutlass", "flashinfer", "humming", "vllm.third_party.deep_gemm")  # of a full install
+
+
+def write_config(folder, model, **changes):
+    config = MODELS[model] | dict(torch_dtype="bfloat16", eos_token_id=0, pad_token_id=0)
+    (folder / "config.json").write_text(json.dumps(config | changes))
 
 
 def answer(pipe, setting, folder, log, make_engine, options):
@@ -95,23 +108,17 @@ class Engine:
         registry._run_in_subprocess = lambda job: job()  # saves importing vLLM a second time
         DummyModelLoader.load_weights = fill_weights
         layers = max(1, int(MODELS[model]["num_hidden_layers"] * layer_share))
-        config = MODELS[model] | dict(torch_dtype="bfloat16", eos_token_id=0, pad_token_id=0)
-        (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+        write_config(folder, model, num_hidden_layers=layers)
         began = time.perf_counter()
-        # The cache's size is given, so the utilization only has to let engines share the GPU.
-        self.llm = vllm.LLM(
-            str(folder), load_format="dummy", skip_tokenizer_init=True, attention_backend=attention_backend,
-            max_model_len=2048, max_num_seqs=max(BATCHES), max_num_batched_tokens=8192,
-            enable_prefix_caching=False, gpu_memory_utilization=0.05, kv_cache_memory_bytes=2 << 30,
-            compilation_config={"cudagraph_capture_sizes": list(BATCHES)},
-        )  # fmt: skip
+        self.llm = vllm.LLM(str(folder), attention_backend=attention_backend, **OPTIONS)
         start_s = time.perf_counter() - began
         (self.worker,) = self.llm.collective_rpc(lambda worker: worker)
         scored = self.generate(1, 300, 1, prompt_logprobs=0)[1][0].prompt_logprobs[1:]
         self.facts = dict(
             model=model, layers=layers, served_layers=count_served_layers(self.worker.get_model()),
             card=torch.cuda.get_device_name(), vllm=vllm.__version__, torch=str(torch.__version__),
-            triton=triton.__version__, start_s=start_s,
+            triton=triton.__version__, start_s=start_s, attention=attention_backend,
+            absent=[name for name in KERNEL_PACKAGES if not importlib.util.find_spec(name)],
             logprobs=[next(iter(entry.values())).logprob for entry in scored],
         )  # fmt: skip
         for batch, length in CELLS.values():

@@ -49,8 +49,8 @@ def read_layer(source=MODEL):
     )
 
 
-def save_checkpoint(folder, layers=2, experts=16, tokens=slice(1000, 1512)):
-    """The first layers in FP8, with half of their experts and 512 common words: about 60 MB."""
+def save_checkpoint(folder, layers=2, experts=12, tokens=slice(1000, 1512)):
+    """The first layers in FP8, with some of their experts and 512 common words: about 50 MB."""
     from transformers import AutoModelForCausalLM
 
     from briskmoe.integrations.transformers import convert_experts

@@ -16,6 +16,11 @@ from support.oracles import granite
 PROMPT_TOKENS, NEW_TOKENS, PROMPTS = 50, 4, 4
 # Graphs for decoding, without the minutes that torch.compile takes. Half of their rows are padding.
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2 * PROMPTS]}
+OPTIONS = dict(
+    skip_tokenizer_init=True, attention_backend="TRITON_ATTN", enforce_eager=True, max_model_len=64,
+    max_num_seqs=2 * PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
+    gpu_memory_utilization=0.01, kv_cache_memory_bytes=64 << 20,
+)  # fmt: skip
 ROUTING_JOBS = ("plain", "graphed", "updated", "overwritten")
 
 
@@ -33,12 +38,7 @@ def start(folder, **options):
 
         _kernel.warm_up = lambda *arguments, **options: 0  # two batch sizes need far fewer kernels
         _features.padding_of = mock.Mock(wraps=_features.padding_of)
-    defaults = dict(
-        skip_tokenizer_init=True, attention_backend="TRITON_ATTN", enforce_eager=True, max_model_len=64,
-        max_num_seqs=2 * PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
-        gpu_memory_utilization=0.01, kv_cache_memory_bytes=64 << 20,
-    )  # fmt: skip
-    llm = vllm.LLM(str(folder), **defaults | options)
+    llm = vllm.LLM(str(folder), **OPTIONS | options)
     layers = llm.model_config.hf_config.num_hidden_layers
     assert llm.collective_rpc(lambda worker: count_served_layers(worker.get_model())) == [is_served * layers]
     return llm
