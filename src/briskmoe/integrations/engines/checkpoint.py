@@ -21,11 +21,6 @@ class Layout:
     dtype: torch.dtype
     transposed: bool
 
-    @classmethod
-    def of(cls, parameter: torch.Tensor) -> "Layout":
-        transposed = getattr(parameter, "is_transposed", False) and parameter.dim() == 3
-        return cls(parameter.shape, parameter.dtype, transposed)
-
 
 def parameter_names(scheme: Scheme, has_bias: bool) -> dict[str, str]:
     """For each argument that is packed, the parameter that it comes from."""
@@ -49,7 +44,11 @@ def read_arguments(layer: torch.nn.Module, scheme: Scheme, names: dict[str, str]
         arguments |= {
             ours: getattr(layer, theirs).data.abs().max() for ours, theirs in _STATIC_SCALES.items()
         }
-    return arguments | {"format": scheme.format, "block_size": scheme.block_size}
+    return arguments | {
+        "format": scheme.format,
+        "block_size": scheme.block_size,
+        "precision": scheme.precision,
+    }
 
 
 def _read(argument: str, parameter: torch.Tensor, scheme: Scheme) -> torch.Tensor:

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from briskmoe import Experts
+from briskmoe.integrations.engines import fp8_range
 from briskmoe.integrations.engines.checkpoint import SIDES, Layout, as_loaded
-from briskmoe.integrations.engines.scheme import Scheme
+from briskmoe.integrations.engines.scheme import Scheme, is_transposed
 from briskmoe.kernels.operands import PackedStack
 
 
@@ -22,13 +23,25 @@ def is_packed(parameter: torch.Tensor) -> bool:
 
 class PackedParameters:
     def __init__(
-        self, layer: Any, experts: Experts, scheme: Scheme, names: dict[str, str], interleaved: bool
+        self,
+        layer: Any,
+        experts: Experts,
+        scheme: Scheme,
+        names: dict[str, str],
+        interleaved: bool,
+        group: Any,
     ) -> None:
-        """Moves the tensors of `experts` into `layer`. `names` has the parameter behind each argument."""
+        """Moves the tensors of `experts` into `layer`. `names` has the parameter behind each argument.
+
+        `group` is the engine's group of ranks among which load balancing moves experts, or None.
+        """
+        if group and not fp8_range.fp8_suits_every_rank(experts, group):
+            experts.precision = "a16"
         self.experts = experts
         self._scheme, self._names, self._interleaved = scheme, names, interleaved
         self._layouts = {
-            name: Layout.of(parameter) for name, parameter in layer.named_parameters(recurse=False)
+            name: Layout(each.shape, each.dtype, is_transposed(each))
+            for name, each in layer.named_parameters(recurse=False)
         }
         self._homes = _homes(experts, names)
         self._unused = {name: vars(getattr(layer, name)) for name in self._layouts if "g_idx" in name}
@@ -47,8 +60,9 @@ class PackedParameters:
                 setattr(parameter, field, _only_while_unpacked(parameter.weight_loader, codes))
         layer.register_state_dict_post_hook(functools.partial(self._save_as_loaded))  # torch marks the hook
 
-    def update(self, layer: Any, fresh: Experts) -> None:
+    def update(self, layer: Any, fresh: Experts, switch: str) -> None:
         """Takes over the values of `fresh`, which captured graphs must find at the old addresses."""
+        fp8_range.check_same_kernels(layer.layer_name, self.experts, fresh, switch)
         with torch.inference_mode():  # the only mode that may write to tensors made in any mode
             for mine, theirs in zip(self.experts._operands, fresh._operands, strict=True):
                 if mine is not None and theirs is not None:

@@ -47,6 +47,16 @@ class Scheme:
     def global_scale_divides(self) -> bool:
         return self.global_scale == "weight_global_scale"
 
+    def as_served(self, precision: str | None, will_change: bool, is_balanced: bool) -> "Scheme":
+        """Graphs outlive the weights, whose values decide if MX suits the FP8 GEMMs.
+
+        Under load balancing, an expert can arrive that needs larger static scales than this rank's.
+        """
+        usual = "a16" if will_change and self.format.startswith("mx") else self.precision
+        return replace(
+            self, precision=precision or usual, static_scales=self.static_scales and not is_balanced
+        )
+
 
 class Settings:
     """One layer's part of the checkpoint's quantization config, as the engine's objects have parsed it.
@@ -102,10 +112,13 @@ def block_size_of(shape: list[int]) -> int:
     return shape[0]
 
 
+def is_transposed(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "is_transposed", False) and parameter.dim() == 3
+
+
 def as_rows(parameter: torch.Tensor) -> torch.Tensor:
     """With each expert's outputs before its inputs."""
-    is_transposed = getattr(parameter, "is_transposed", False) and parameter.dim() == 3
-    return parameter.data.mT if is_transposed else parameter.data
+    return parameter.data.mT if is_transposed(parameter) else parameter.data
 
 
 def _fp8(scheme: Scheme, codes: torch.Tensor, scale: torch.Tensor, settings: Settings) -> Scheme:

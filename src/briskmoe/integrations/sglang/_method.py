@@ -1,6 +1,5 @@
 """An SGLang quantization method that loads as SGLang's own does, then packs the weights and runs briskmoe."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +22,9 @@ from briskmoe.integrations.sglang._runner import Runner
 class BriskMoEMethod(FusedMoEMethodBase):
     """It has no `runner`, which tells SGLang to route as usual and to hand over local ids."""
 
-    def __init__(self, scheme: Scheme, precision: str | None, check: Callable[[Any], None] | None) -> None:
+    def __init__(self, scheme: Scheme, check: Callable[[Any], None] | None) -> None:
         """`check` is the self-check that the layer has passed. The small layers in that one have none."""
-        self.scheme, self._precision, self._check = scheme, precision, check
-        if get_exec().moe.enable_eplb:  # an expert can arrive that needs larger scales than this rank's
-            self.scheme = dataclasses.replace(scheme, static_scales=False)
+        self.scheme, self._check = scheme, check
         self.built_with: frozenset[tuple[str, object]]  # the layer's flags as its constructor left them
         self.block: Any = None  # of the model, around the layer
         self._packed: PackedParameters | None = None
@@ -64,27 +61,22 @@ class BriskMoEMethod(FusedMoEMethodBase):
             self_check.check_new_flags(layer, self.built_with, lambda: check(layer))
         config = layer.moe_runner_config
         arguments = checkpoint.read_arguments(layer, self.scheme, self._names)
-        precision = self._precision or self.scheme.precision
         if self._starts_with_dummy_weights and self.scheme.block_size:
             fp8_range.mend_dummy_scales(arguments["w1_scale"], arguments["w2_scale"])
-        elif self._starts_with_dummy_weights and self.scheme.format.startswith("mx"):
-            precision = self._precision or "a16"  # the real scales may not suit the FP8 GEMMs
         experts = Experts.from_quantized(
             **arguments,
-            precision=precision,
             activation=activation_of(config),
             interleaved=is_interleaved(layer),
             weight_on_input=config.apply_router_weight_on_input,
         )
         if self._packed is not None:
-            fp8_range.check_same_kernels(layer.layer_name, self._packed.experts, experts, SWITCH)
-            self._packed.update(layer, experts)
+            self._packed.update(layer, experts, SWITCH)
             self._runner = Runner(self._packed.experts, layer)
             return
-        is_balanced = self._check and get_exec().moe.enable_eplb
-        if is_balanced and not fp8_range.fp8_suits_every_rank(experts, get_parallel().tp_group):
-            experts.precision = "a16"
-        self._packed = PackedParameters(layer, experts, self.scheme, self._names, is_interleaved(layer))
+        group = get_parallel().tp_group if self._check and get_exec().moe.enable_eplb else None
+        self._packed = PackedParameters(
+            layer, experts, self.scheme, self._names, is_interleaved(layer), group
+        )
         self._runner = Runner(experts, layer)
         if self._check is None:
             return

@@ -37,12 +37,12 @@ def kernel_of(layer: Any) -> str:
     return type(rehearsed.scheme or native).__name__ if runner is None else runner.value
 
 
-def check_against_sglang(layer: Any, native: Any, scheme: Scheme, precision: str | None) -> None:
+def check_against_sglang(layer: Any, native: Any, scheme: Scheme) -> None:
     config = layer.moe_runner_config
     options = activation_of(config), config.is_gated, config.apply_router_weight_on_input, config.no_combine
     kind = type(native), type(layer.scheme), scheme, options, self_check.flags_of(layer)
     top_k = self_check.top_k_for(config.apply_router_weight_on_input)
-    self_check.check(kind, _SmallLayers(layer, precision, top_k), scheme.format, warn_once)
+    self_check.check(kind, _SmallLayers(layer, scheme.precision, top_k), scheme.format, warn_once)
 
 
 def _copy(layer: Any, config: dict[str, int] | None = None, **changes: Any) -> Any:
@@ -88,7 +88,7 @@ class _SmallLayers:
     def ours(self) -> tuple[Any, Scheme]:
         scheme = on_meta(self._blank())[1]  # on one rank, FP8 blocks are whole
         with self._device:
-            method = BriskMoEMethod(scheme, self.precision, check=None)
+            method = BriskMoEMethod(dataclasses.replace(scheme, precision=self.precision), check=None)
             return _build(self._blank(), method, self_check.EXPERTS), scheme
 
     def theirs(self) -> Any:

@@ -28,7 +28,6 @@ _LOADER_ATTRIBUTES = ("weight_dtype", "weight_scale_refine", "use_global_sf", "u
 class Serving:
     scheme: Scheme
     activation: Activation
-    precision: str | None
     starts_with_dummy_weights: bool
     self_check: Callable[[RoutedExperts], None] | None = None  # which the layer has passed
     is_rehearsal: bool = False  # a small layer of the self-check, which runs once
@@ -94,19 +93,15 @@ class BriskMoEMethod(FusedMoEMethodBase):
         interleaved = self.moe.activation.value == "swigluoai"
         experts = Experts.from_quantized(
             **arguments,
-            precision=self._serving.precision,
             activation=self._serving.activation,
             interleaved=interleaved,
             weight_on_input=layer.apply_router_weight_on_input,
         )
         if self._packed is not None:
-            fp8_range.check_same_kernels(layer.layer_name, self.experts, experts, "BRISKMOE_VLLM")
-            self._packed.update(layer, experts)
+            self._packed.update(layer, experts, "BRISKMOE_VLLM")
             return
-        is_balanced = self.moe.moe_parallel_config.enable_eplb
-        if is_balanced and not fp8_range.fp8_suits_every_rank(experts, get_ep_group()):
-            experts.precision = "a16"
-        self._packed = PackedParameters(layer, experts, scheme, names, interleaved)
+        group = get_ep_group() if self.moe.moe_parallel_config.enable_eplb else None
+        self._packed = PackedParameters(layer, experts, scheme, names, interleaved, group)
         self.experts = experts
         self.moe_kernel = _kernel.make_kernel(layer, self.moe, experts)
         self.moe_quant_config = self.moe_kernel.fused_experts.quant_config

@@ -62,6 +62,7 @@ class _SmallLayers:
     def ours(self) -> tuple[Any, Scheme]:
         small, native = self._blank()
         scheme = on_meta(small, native)[1]  # on one rank, FP8 blocks are whole
+        scheme = dataclasses.replace(scheme, precision=self.serving.scheme.precision)
         serving = dataclasses.replace(self.serving, scheme=scheme, is_rehearsal=True)
         return self._with_weights(small, method_for(native, serving)), scheme
 

@@ -67,13 +67,9 @@ def _serving_for(layer: RoutedExperts, native: Any, precision: str | None) -> Se
     if config.parallel_config.use_ubatching:
         reserve_sms(_features.communication_sms(config))
     is_dummy = config.load_config.load_format == "dummy"
-    if precision is None:
-        # Whether MX weights suit the FP8 GEMMs depends on their values, and graphs outlive those.
-        will_change = is_dummy or config.weight_transfer_config is not None
-        precision = "a16" if will_change and scheme.format.startswith("mx") else scheme.precision
-    if config.parallel_config.enable_eplb:  # an expert can arrive that needs larger scales than this rank's
-        scheme = dataclasses.replace(scheme, static_scales=False)
-    serving = Serving(scheme, activation, precision, is_dummy)
+    will_change = is_dummy or config.weight_transfer_config is not None
+    scheme = scheme.as_served(precision, will_change, config.parallel_config.enable_eplb)
+    serving = Serving(scheme, activation, is_dummy)
     if _features.is_tested():
         return serving
     check = functools.partial(_rehearsal.check_against_vllm, native=native, serving=serving, config=config)
