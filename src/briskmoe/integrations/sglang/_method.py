@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from briskmoe import Experts
-from briskmoe.integrations.engines import checkpoint, fp8_range, self_check
+from briskmoe.integrations.engines import checkpoint, dispatching, fp8_range, self_check
 from briskmoe.integrations.engines.declining import reason_of
 from briskmoe.integrations.engines.parameters import PackedParameters
 from briskmoe.integrations.engines.scheme import Scheme
@@ -81,7 +81,8 @@ class BriskMoEMethod(FusedMoEMethodBase):
         if self._check is None:
             return
         if get_moe_a2a_backend().is_deepep():
-            layer.dispatcher.set_quant_config({"dispatcher_output_dtype": self._runner.dispatch_dtype})
+            dtype = "fp8" if dispatching.scale_groups(experts) else "bf16"
+            layer.dispatcher.set_quant_config({"dispatcher_output_dtype": dtype})
         self._runner.warm_up()
         if self.block is not None:
             self._take_routing()

@@ -16,8 +16,7 @@ from sglang.srt.layers.moe.utils import get_deepep_mode, get_moe_a2a_backend
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 import briskmoe
-
-_DISPATCH_GROUP = 128  # columns that share a scale in DeepEP's FP8
+from briskmoe.integrations.engines.dispatching import FP8_GROUP, scale_groups
 
 
 class Runner:
@@ -26,17 +25,9 @@ class Runner:
         self._expert_map, self._global_map = layer.briskmoe_expert_map, layer.briskmoe_global_map
         self._invariant = get_exec().deterministic.enable_deterministic_inference
 
-    @property
-    def dispatch_dtype(self) -> str:
-        """Rows travel as FP8 where the model was trained for that. Else our kernels round them, if at all."""
-        experts = self._experts
-        is_block_fp8 = experts.format == "fp8_block" and experts.precision != "a16"
-        return "fp8" if is_block_fp8 and experts.hidden_size % _DISPATCH_GROUP == 0 else "bf16"
-
     def warm_up(self) -> None:
         config, is_deepep = self._config, get_moe_a2a_backend().is_deepep()
-        is_fp8 = is_deepep and self.dispatch_dtype == "fp8"
-        groups = self._experts.hidden_size // _DISPATCH_GROUP if is_fp8 else 0
+        groups = scale_groups(self._experts) if is_deepep else 0
         warm_up = functools.partial(
             briskmoe.warm_up, self._experts, dtype=config.params_dtype, x_scale_groups=groups
         )
@@ -112,5 +103,5 @@ class Runner:
         scale: torch.Tensor | None = received.hidden_states_scale
         if scale is None or scale.dtype != torch.int32:
             return scale
-        groups = self._experts.hidden_size // _DISPATCH_GROUP  # on Blackwell, four E8M0 bytes to a word
+        groups = self._experts.hidden_size // FP8_GROUP  # on Blackwell, four E8M0 bytes to a word
         return scale.flatten().view(torch.uint8).view(*scale.shape[:-1], 4 * scale.shape[-1])[..., :groups]

@@ -15,9 +15,8 @@ from vllm.platforms import current_platform
 
 from briskmoe import Experts, batched_moe, fused_moe, warm_up
 from briskmoe.checks.sizes import cdiv
+from briskmoe.integrations.engines.dispatching import FP8_GROUP, scale_groups
 from briskmoe.integrations.vllm import _features
-
-_DISPATCH_GROUP = 128  # columns that share a scale in the dispatchers' FP8
 
 
 def is_dispatched(moe: Any) -> bool:
@@ -25,16 +24,10 @@ def is_dispatched(moe: Any) -> bool:
     return moe.moe_parallel_config.use_all2all_kernels or moe.dp_size > 1
 
 
-def dispatch_config(moe: Any, experts: Experts) -> FusedMoEQuantConfig:
-    """Rows travel as FP8 where the model was trained for that, and otherwise in 16 bits."""
-    is_block_fp8 = experts.format == "fp8_block" and experts.precision != "a16"
-    if is_block_fp8 and is_dispatched(moe) and moe.hidden_dim % _DISPATCH_GROUP == 0:
-        return FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=[_DISPATCH_GROUP] * 2)
-    return FusedMoEQuantConfig.make()
-
-
 def make_kernel(layer: Any, moe: Any, experts: Experts) -> mk.FusedMoEKernel:
-    config = dispatch_config(moe, experts)
+    config = FusedMoEQuantConfig.make()
+    if is_dispatched(moe) and scale_groups(experts):
+        config = FusedMoEQuantConfig.make(current_platform.fp8_dtype(), block_shape=[FP8_GROUP] * 2)
     dispatcher = maybe_make_prepare_finalize(
         moe, config, layer._expert_routing_tables(), allow_new_interface=True
     )
@@ -51,7 +44,7 @@ class _BriskExperts(mk.FusedMoEExpertsModular):
         super().__init__(moe, config, **capacity)
         self.experts = experts
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
-        self._scale_groups = experts.hidden_size // _DISPATCH_GROUP if config.is_quantized else 0
+        self._scale_groups = scale_groups(experts) if config.is_quantized else 0
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "post_gemm2_hook" and value is not None:
