@@ -25,7 +25,8 @@ A8, A16 = 0.12, 0.03
 BOUNDS = {
     **dict.fromkeys(("fp8_static", "compressed_channel", "fp8_block", "modelopt_mxfp8"), A8),
     **dict.fromkeys(("bf16", "compressed_mxfp4", "modelopt_nvfp4", "awq", "gptq", "gptq_channel"), A16),
-    **{"gptq_int8": A16, "compressed_w8a8": A8},
+    "gptq_int8": A16,
+    "compressed_w8a8": A8,
 }
 MODELS = {"gpt_oss": A16, "glm4_moe": A16, "granite": A8}
 SERVED = [
