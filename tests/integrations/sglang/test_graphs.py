@@ -12,17 +12,19 @@ from support.stand_ins.sglang_cpu import (
     batch,
     build_layer,
     forward,
+    layer_of,
     load_layer,
     load_model,
     quant_config_of,
+    updater_of,
 )
 
 pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
 
-# A convention for each format, with the method that SGLang takes for it on a GPU.
-LAYERS = dict.fromkeys(("bf16", "fp8_static", "compressed_channel", "fp8_block", "quark_mxfp4"))
-LAYERS |= dict.fromkeys(("modelopt_nvfp4", "compressed_int4", "compressed_int8"))
-LAYERS |= {"modelopt_mxfp8": "modelopt_mxfp8", "gptq_channel": "gptq_marlin", "compressed_w8a8": "w8a8_int8"}
+# A convention for each format. The last two are built alone, with the method that SGLang takes on a GPU.
+LAYERS = dict.fromkeys(("bf16", "fp8_static", "compressed_channel", "fp8_block", "modelopt_mxfp8"))
+LAYERS |= dict.fromkeys(("quark_mxfp4", "modelopt_nvfp4", "compressed_int4", "compressed_int8"))
+LAYERS |= {"gptq_channel": "gptq_marlin", "compressed_w8a8": "w8a8_int8"}
 assert {engine_checkpoints.CONVENTIONS[name].format for name in LAYERS} == set(FORMATS)
 
 
@@ -40,9 +42,12 @@ def captured(call):
 @torch.no_grad()
 def test_each_format(name, tmp_path):
     first, second = (engine_checkpoints.save(name, tmp_path / str(seed), seed) for seed in (0, 1))
-    with torch.device(DEVICE):
-        layer = build_layer(quant_config_of(tmp_path / "0", LAYERS[name]))
-    load_layer(layer, tmp_path / "0")
+    if method := LAYERS[name]:
+        with torch.device(DEVICE):
+            layer = build_layer(quant_config_of(tmp_path / "0", method))
+        load_layer(layer, tmp_path / "0")
+    else:
+        layer = layer_of(model := load_model(tmp_path / "0"))
     replays = {}
     for tokens in (3, 200):
         x, weights, ids = batch(tokens)
@@ -60,8 +65,11 @@ def test_each_format(name, tmp_path):
             assert not got[-1].any()
 
     assert_replays(first)
-    layer.quant_method.restore_weights_before_loading(layer)
-    load_layer(layer, tmp_path / "1")
+    if method:
+        layer.quant_method.restore_weights_before_loading(layer)
+        load_layer(layer, tmp_path / "1")
+    else:
+        assert updater_of(model, tmp_path / "0").update_weights_from_disk(str(tmp_path / "1"), "auto")[0]
     assert_replays(second)
 
 

@@ -124,7 +124,7 @@ def updater_of(model, folder):
     config = ModelConfig(str(folder))
     return WeightUpdater(
         tp_rank=0,
-        device="cpu",
+        device=DEVICE,
         gpu_id=0,
         model_config=config,
         custom_weight_loaders={},
