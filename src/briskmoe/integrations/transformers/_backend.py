@@ -1,5 +1,6 @@
 """The experts implementation that transformers calls."""
 
+import ctypes
 import json
 from dataclasses import astuple
 
@@ -20,7 +21,7 @@ def experts_forward(
     if hasattr(module, "packed"):
         y = fused_moe(x, module.packed, top_k_weights, top_k_index)
     else:
-        given = arguments_of(module) | {"activation": _activation(module, settings_of(module))}
+        given = arguments_of(module) | {"activation": _activation(id(module), settings_of(module))}
         y = borrowed_moe(x, top_k_weights, top_k_index, given)
     return y.to(hidden_states.dtype)
 
@@ -31,8 +32,9 @@ def for_kernels(x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.compiler.assume_constant_result  # torch.compile runs it while tracing, and guards `settings`
-def _activation(module: ExpertsModule, settings: tuple[object, ...]) -> str:
+def _activation(module_id: int, settings: tuple[object, ...]) -> str:
     """Recognising it takes milliseconds, so that is done only when the module's settings have changed."""
+    module = ctypes.cast(module_id, ctypes.py_object).value  # torch 2.11 passes such a function no module
     if getattr(module, _RECOGNISED, [None])[0] != settings:
         setattr(module, _RECOGNISED, (settings, json.dumps(astuple(check_module(module, in_place=True)))))
     return getattr(module, _RECOGNISED)[1]
