@@ -7,11 +7,12 @@ import briskmoe
 from briskmoe.calls import dispatch
 from briskmoe.compat import aiter
 from briskmoe.kernels import packing
+from briskmoe.kernels.cdna import dense
 from briskmoe.kernels.runtime import replay
 from briskmoe.kernels.runtime.launch import recording
 from support.layers import random_inputs, random_model
 from support.oracles import oracle
-from support.oracles.aiter_calls import moe_call
+from support.oracles.aiter_calls import gemm_operands, moe_call
 from support.rig import MAIN, same_bits
 from support.tuning_helpers import layouts_of
 
@@ -40,6 +41,24 @@ def test_the_drop_in_on_aiters_own_vectors(test_data, monkeypatch):
         aiter.fused_moe(**call)
     assert [launch.variant.name for launch in launches].count(kernel) == 2
     assert oracle.relative_error(aiter.fused_moe(**call), tensors["out"]) < oracle.WHOLE_ERROR["a8"]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "tokens", "dtype"), [(False, 3, torch.float16), (True, 70, torch.bfloat16)]
+)
+def test_the_dense_gemms(blocks, tokens, dtype, monkeypatch):
+    monkeypatch.setattr(dense, "_MOST_ITEMS", 66 * 640)
+    x, w, x_scale, w_scale, want = gemm_operands(
+        tokens, 160, 640 if blocks else 608, blocks, fp8=MAIN.target.fp8
+    )
+    gemm = aiter.gemm_a8w8_blockscale_bpreshuffle if blocks else aiter.gemm_a8w8_bpreshuffle
+    arguments = x, aiter.shuffle_weight(w, pad_k_to=128), x_scale.T.contiguous().T, w_scale
+    with recording() as launches:
+        gemm(*arguments, dtype=dtype)
+    assert [launch.variant.name for launch in launches] == ["dense_gemm"] * (1 + blocks)
+    oracle.assert_rows_match(
+        gemm(*arguments, dtype=dtype), oracle.Expected(want, torch.zeros_like(want[:, 0]))
+    )
 
 
 @pytest.mark.skipif(ARCH != "gfx950", reason="neither depends on the card")

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from briskmoe.activation import Activation
-from briskmoe.kernels.cdna import schedules
+from briskmoe.kernels.cdna import launches
 from briskmoe.kernels.operands import Layer, PackedStack
 from briskmoe.kernels.ops.sort import sort_slots
 from briskmoe.plans.legality import legal_plan
 from briskmoe.specs import CallSpec
 from support.layers import random_inputs, random_model
 from support.oracles.oracle import assert_rows_match
-from support.rig import DEVICE, MAIN, Rig
+from support.rig import DEVICE, MAIN, Rig, shuffled
 
 ARCH = MAIN.target.arch
 GPT_OSS = dict(activation=Activation("swiglu"), biases=True)
@@ -45,6 +45,20 @@ CASES = {
         ("mxfp4", 288, 96, 9, "grouped/a16-64x16x128w2s2k1/a16-64x16x128w1s2k1", {}),
     ],
 }
+# The same, on AITER's tensors.
+MIXED = dict(interleaved=True)
+SHUFFLED = {
+    "gfx942": [
+        ("fp8_channel_fnuz", 1312, 96, 1, "direct/a16-16x16x128w2s2k2/a16-128x16x128w2s2k1", {}),
+        ("fp8_block", 384, 256, 3, "small_batch/a16-64x16x128w4s3k2/a16-128x16x256w2s1k1", {}),
+        ("fp8_channel", 672, 160, 41, "grouped/a8-256x32x128w4s2k1/a8-128x32x128w4s2k1", GPT_OSS),
+    ],
+    "gfx950": [
+        ("mxfp4", 1312, 96, 1, "direct/a16-16x16x128w2s2k2/a16-128x16x128w2s2k1", GPT_OSS | MIXED),
+        ("mxfp4", 672, 160, 9, "grouped/a4-256x16x256w4s2k1/a4-128x16x128w4s2k1", GPT_OSS),
+        ("mxfp8", 512, 224, 9, "grouped/a8-128x16x256w4s2k1/a8-256x16x256w4s1k1", MIXED),
+    ],
+}
 
 
 def plan_named(name, rig):
@@ -53,13 +67,24 @@ def plan_named(name, rig):
 
 @pytest.mark.parametrize(
     ("storage", "hidden", "inter", "tokens", "name", "options"),
-    [pytest.param(*case, id=f"{case[0]}-{case[4]}") for case in CASES[ARCH]],
+    [pytest.param(*case, id=f"{case[0]}-{case[4]}") for case in CASES[ARCH]]
+    + [
+        pytest.param(*case[:5], case[5] | {"borrowed": True}, id=f"shuffled-{case[0]}-{case[4]}")
+        for case in SHUFFLED[ARCH]
+    ],
 )
 def test_plan(storage, hidden, inter, tokens, name, options):
     options = dict(options)
     dtype = options.pop("dtype", torch.bfloat16)
+    borrowed, interleaved = options.pop("borrowed", False), options.pop("interleaved", False)
     model = random_model(storage, 2, hidden, inter, **options)
+    if model.up.element == "e4m3fn":
+        model.up.codes[:, 0, 0] = -0.0  # NaN to an MI300
     rig, inputs = Rig(MAIN, model), random_inputs(model, tokens, top_k=2, dtype=dtype)
+    if borrowed:
+        specs, stacks = shuffled(model, interleaved)
+        rig.spec = replace(rig.spec, stacks=specs)
+        rig.layer = rig.layer._replace(spec=rig.spec, stacks=stacks)
     inputs.ids[1::7, 0] = -1
     rig.check(inputs, plan_named(name, rig))
 
@@ -82,7 +107,7 @@ def test_weights_past_2_and_4_gib(path, monkeypatch):
         order.tiles[:2, 0] = places
         return order
 
-    monkeypatch.setattr(schedules, "sort_slots", sort_two)
+    monkeypatch.setattr(launches, "sort_slots", sort_two)
     stacks = [PackedStack(*(t if t is None else among_many(t) for t in stack)) for stack in rig.layer.stacks]
     assert all(stack.codes.nbytes > 2**32 for stack in stacks)
     spec = replace(rig.spec, stacks=tuple(replace(stack, experts=2**16 + 2) for stack in rig.spec.stacks))

@@ -3,7 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
+from briskmoe.calls.dispatch import launches_of
+from briskmoe.compat.aiter._weights import Layout, Weights, borrow
+from briskmoe.kernels.operands import Layer
 from briskmoe.plans.candidates import candidates
 from briskmoe.specs import ARCHITECTURES, BUCKETS
 from briskmoe.tools.calls import LayerCall
@@ -15,16 +19,38 @@ from support.tuning_helpers import problem
 TARGET = ARCHITECTURES[ARCH]
 LAYERS = {"gfx942": ["qwen3.5-fp8"], "gfx950": ["glm5-mxfp8", "glm5-mxfp4", "gptoss-120b"]}[ARCH]
 each_layer = pytest.mark.parametrize("preset", LAYERS)
+each_order = pytest.mark.parametrize(
+    ("preset", "order"), [*((each, "packed") for each in LAYERS), (LAYERS[-1], "shuffled")]
+)
 
 
-def launches(preset, tokens, target=TARGET):
+def as_aiter_has_it(layer):
+    def empty(dtype, *shape):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    format, dtype = layer.up.format, TARGET.fp8 if layer.up.bits == 8 else torch.uint8
+    codes = [empty(dtype, s.experts, s.rows, s.columns * s.bits // 8) for s in layer.stacks]
+    scales = [empty(torch.float32, s.experts * s.rows, 1) for s in layer.stacks]
+    if format.is_mx:
+        scales = [empty(torch.uint8, s.experts * s.rows, -(-s.columns // 256) * 8) for s in layer.stacks]
+    biases = [empty(torch.float32, s.experts, s.rows) if s.bias_dtype else None for s in layer.stacks]
+    specs, stacks = borrow(Weights(*codes, *scales, *biases), Layout(format.name, True, format.is_mx))
+    return Layer(replace(layer, stacks=specs), stacks)
+
+
+def launches(preset, tokens, target=TARGET, order="packed"):
     shape = replace(PRESETS[preset][-1], precision="a8")
     layer, call = problem(shape, tokens, target)
+    if order == "shuffled":
+        lent = as_aiter_has_it(layer)
+        return launches_of(lent, call, candidates(lent.spec, call, target)[0], target)
     return LayerCall(shape, call, candidates(layer, call, target)[0], target).launches()
 
 
 def gemms(launches):
-    return [launch for launch in launches if launch.variant.name.endswith("_gemm")]
+    found = [launch for launch in launches if launch.variant.name in ("streamed_gemm", "tiled_gemm")]
+    assert len(found) == 2
+    return found
 
 
 def counted(launch):
@@ -40,17 +66,17 @@ def counted(launch):
     return gemm, counts
 
 
-@each_layer
-def test_decode(preset):
-    for launch in gemms(launches(preset, 32)):
+@each_order
+def test_decode(preset, order):
+    for launch in gemms(launches(preset, 32, order=order)):
         _, counts = counted(launch)
         assert counts.valu <= 8 * counts.mfma
         assert counts.barriers == counts.lds_fills == counts.full_waits == 0
 
 
-@each_layer
-def test_prefill(preset):
-    for launch in gemms(launches(preset, 8192)):
+@each_order
+def test_prefill(preset, order):
+    for launch in gemms(launches(preset, 8192, order=order)):
         gemm, counts = counted(launch)
         assert gemm.precision == "a8"
         assert counts.valu <= 1.5 * counts.mfma

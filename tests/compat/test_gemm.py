@@ -5,20 +5,7 @@ import torch
 
 from briskmoe.compat import aiter
 from support.oracles import oracle
-from support.oracles.aiter_calls import DEVICES, same_bytes
-
-FP8 = torch.float8_e4m3fn
-
-
-def operands(tokens, rows, depth, blocks=False, device="cpu", fp8=FP8):
-    """XQ, WQ, their scales, and the exact product."""
-    generator = torch.Generator().manual_seed(0)
-    x, w = (torch.randn(count, depth, generator=generator).to(fp8) for count in (tokens, rows))
-    groups, step = (depth // 128, 128) if blocks else (1, 1)
-    x_scale, w_scale = (torch.rand(n, groups, generator=generator) + 0.1 for n in (tokens, -(-rows // step)))
-    x_values = x.double() * x_scale.repeat_interleave(depth // groups, 1)
-    w_values = w.double() * w_scale.repeat_interleave(depth // groups, 1).repeat_interleave(step, 0)[:rows]
-    return [tensor.to(device) for tensor in (x, w, x_scale, w_scale, x_values @ w_values.T)]
+from support.oracles.aiter_calls import DEVICES, gemm_operands, same_bytes
 
 
 def assert_matches(got, want, dtype=torch.bfloat16):
@@ -28,7 +15,7 @@ def assert_matches(got, want, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_per_channel(device):
-    x, w, x_scale, w_scale, want = operands(5, 160, 256, device=device)
+    x, w, x_scale, w_scale, want = gemm_operands(5, 160, 256, device=device)
     bias = torch.linspace(-20, 20, 160, device=device).bfloat16()
     assert_matches(aiter.gemm_a8w8_CK(x, w, x_scale, w_scale, bias[None]), want + bias)
     assert_matches(aiter.gemm_a8w8_bpreshuffle(x, aiter.shuffle_weight(w), x_scale, w_scale), want)
@@ -36,7 +23,7 @@ def test_per_channel(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_block_scaled(device):
-    x, w, x_scale, w_scale, want = operands(5, 160, 256, blocks=True, device=device)
+    x, w, x_scale, w_scale, want = gemm_operands(5, 160, 256, blocks=True, device=device)
     got = aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
     # A GPU plan may round the input again, to one scale for each row.
     assert oracle.relative_error(got, want) <= oracle.WHOLE_ERROR["a16" if device == "cpu" else "a8"]
@@ -48,7 +35,7 @@ def test_block_scaled(device):
 
 @pytest.mark.parametrize(("tokens", "rows", "depth"), [(0, 32, 64), (1, 48, 48), (3, 16, 96)])
 def test_padded_and_odd_sizes(tokens, rows, depth):
-    x, w, x_scale, w_scale, want = operands(tokens, rows, depth, fp8=torch.float8_e4m3fnuz)
+    x, w, x_scale, w_scale, want = gemm_operands(tokens, rows, depth, fp8=torch.float8_e4m3fnuz)
     shuffled, bias = aiter.shuffle_weight(w, pad_k_to=128), torch.arange(rows).half()
     assert shuffled.shape == (rows, 128)
     assert_matches(aiter.gemm_a8w8_bpreshuffle(x, shuffled, x_scale, w_scale), want)
@@ -56,14 +43,14 @@ def test_padded_and_odd_sizes(tokens, rows, depth):
 
 
 def test_one_scale_may_serve_a_whole_operand():
-    x, w, *_ = operands(3, 32, 64)
+    x, w, *_ = gemm_operands(3, 32, 64)
     assert_matches(
         aiter.gemm_a8w8(x, w, torch.tensor(2.0), torch.tensor([3.0])), x.double() @ w.double().T * 6
     )
 
 
 def test_compiled_calls_follow_updates():
-    x, w, x_scale, w_scale, want = operands(5, 160, 256, blocks=True)
+    x, w, x_scale, w_scale, want = gemm_operands(5, 160, 256, blocks=True)
     arguments = x, aiter.shuffle_weight(w), x_scale.T.contiguous().view(5, 2), w_scale
     compiled = torch.compile(aiter.gemm_a8w8_blockscale_bpreshuffle, fullgraph=True, backend="aot_eager")
     assert_matches(compiled(*arguments), want)
@@ -72,7 +59,7 @@ def test_compiled_calls_follow_updates():
 
 
 def test_refusals():
-    x, w, x_scale, w_scale, _ = operands(5, 160, 256)
+    x, w, x_scale, w_scale, _ = gemm_operands(5, 160, 256)
     for error, name, call in (
         (NotImplementedError, "XQ", lambda: aiter.gemm_a8w8(x.view(torch.int8), w, x_scale, w_scale)),
         (NotImplementedError, "bias", lambda: aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale, w_scale)),

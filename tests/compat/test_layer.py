@@ -241,17 +241,28 @@ def test_precision_follows_aiter(test_data, monkeypatch, problems, name, tokens,
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the golden files run these kernels on the GPU")
-@pytest.mark.parametrize("name", ["q2_expert_mask", "q7_swiglu_bias_interleave"])
-def test_kernels_read_the_callers_mask_and_biases(test_data, monkeypatch, name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "q0_g1u0",
+        "q1_fp8_tensor",
+        "q2_expert_mask",
+        "q3_fp8_int4",
+        "q4_mxfp4",
+        "q4_unshuffled",
+        "q5_fp8_block",
+        "q7_swiglu_bias_interleave",
+        "q8_a16wi4",
+        "q9_mxfp8",
+    ],
+)
+def test_the_portable_kernels_read_each_scheme_in_place(test_data, monkeypatch, name):
     pytest.importorskip("triton")
-    target = ARCHITECTURES["gfx950"]
     call, _ = moe_call(test_data, name)
+    call |= {key: call[key][:2] for key in ("hidden_states", "topk_weight", "topk_ids")}
     want = aiter.fused_moe(**call)
-    monkeypatch.setattr(dispatch, "target_for", lambda device: target)
-    assert (
-        oracle.relative_error(aiter.fused_moe(**call), want)
-        < oracle.WHOLE_ERROR["a8" if "q2" in name else "a16"]
-    )
+    monkeypatch.setattr(dispatch, "target_for", lambda device: ARCHITECTURES["sm_90"])
+    assert oracle.relative_error(aiter.fused_moe(**call), want) < oracle.WHOLE_ERROR["a16"]
 
 
 @pytest.mark.parametrize("name", ["q2_expert_mask", "q4_mxfp4", "q4_unshuffled", "q7_a8w4"])

@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from briskmoe.compat import aiter
+from briskmoe.compat.aiter import _layouts, _weights
 from briskmoe.kernels import packing
 from briskmoe.kernels.layouts.fragments import NAME as FRAGMENTS
 from briskmoe.kernels.layouts.row_major import NAME as ROWS
@@ -153,6 +155,23 @@ def route_with_kernel(logits, bias, rule, run_route=run_route, padding=None):
     bias, padding = (each if each is None else each.to(DEVICE) for each in (bias, padding))
     run_route(logits.to(DEVICE), bias, weights, ids, rule, MAIN.target, padding=padding)
     return weights.cpu(), ids.cpu()
+
+
+def shuffled(model, interleaved=False):
+    """The specs and stacks of a model in AITER's order, for sizes too that `shuffle_weight` refuses."""
+    codes, scales, is_mx = [], [], model.up.format.is_mx
+    for stack in model.up, model.down:
+        mixes, data = interleaved and stack.gated, stack.codes.view(torch.uint8)
+        codes += [_layouts.tile(_layouts.interleave_gate(data) if mixes else data).view(stack.codes.dtype)]
+        scale = stack.scale.flatten(0, 1)
+        scales += [aiter.shuffle_scale(scale, model.experts, interleaved, mixes) if is_mx else scale]
+    tensors = (
+        each if each is None else each.to(DEVICE)
+        for each in (*codes, *scales, model.up_bias, model.down_bias)
+    )
+    return _weights.borrow(
+        _weights.Weights(*tensors), _weights.Layout(model.up.format.name, True, interleaved)
+    )
 
 
 class Rig:

@@ -36,6 +36,17 @@ def model_arguments(call):
     return {key: value for key, value in call.items() if key not in batch}
 
 
+def gemm_operands(tokens, rows, depth, blocks=False, device="cpu", fp8=torch.float8_e4m3fn):
+    """XQ, WQ, their scales, and the exact product."""
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(count, depth, generator=generator).to(fp8) for count in (tokens, rows))
+    groups, step = (depth // 128, 128) if blocks else (1, 1)
+    x_scale, w_scale = (torch.rand(n, groups, generator=generator) + 0.1 for n in (tokens, -(-rows // step)))
+    x_values = x.double() * x_scale.repeat_interleave(depth // groups, 1)
+    w_values = w.double() * w_scale.repeat_interleave(depth // groups, 1).repeat_interleave(step, 0)[:rows]
+    return [tensor.to(device) for tensor in (x, w, x_scale, w_scale, x_values @ w_values.T)]
+
+
 def same_bytes(got, want):
     if got.dtype != want.dtype or got.shape != want.shape:
         return False

@@ -6,7 +6,6 @@ Every name is here, and also in the submodule where AITER keeps it. The `aiter` 
 import sys as _sys
 
 from briskmoe.compat.aiter import dtypes
-from briskmoe.compat.aiter._cache import invalidate_cache
 from briskmoe.compat.aiter._unsupported import add_refusals as _add_refusals
 from briskmoe.compat.aiter.fused_moe import fused_moe, fused_topk, moe_sorting, to_experts
 from briskmoe.compat.aiter.fused_moe_bf16_asm import asm_moe_tkw1
@@ -81,7 +80,6 @@ __all__ = [
     "get_torch_quant",
     "grouped_topk",
     "interleave_gate_up_rows",
-    "invalidate_cache",
     "moe_sorting",
     "pack_int8_to_packed_int4",
     "per_1x32_f4_quant",

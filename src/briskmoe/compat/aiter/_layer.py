@@ -1,8 +1,4 @@
-"""Runs one AITER-style call of the layer.
-
-Only weights and their scales are cached. Biases and activation scales are read where the caller keeps them,
-so one packed copy serves every set of options.
-"""
+"""Runs one AITER-style call of the layer."""
 
 from typing import NamedTuple
 
@@ -19,19 +15,16 @@ from briskmoe.checks.arguments import (
     shape_error,
 )
 from briskmoe.compat.aiter._arguments import reshaped
-from briskmoe.compat.aiter._bias import with_bias
-from briskmoe.compat.aiter._cache import packed_copy
 from briskmoe.compat.aiter._settings import Settings, activation_of, forced_path, precision_of
 from briskmoe.compat.aiter._sorting import check_slots, expert_map_of, row_count_of
-from briskmoe.compat.aiter._weights import FP4, Layout, Weights, check_sources, plain_arguments
+from briskmoe.compat.aiter._weights import FP4, Layout, Weights, borrow
 from briskmoe.compat.aiter.ops.quant import per_tensor_quant
-from briskmoe.experts import Experts
 from briskmoe.formats.check import E8M0
 from briskmoe.formats.elements import unpack_nibbles
 from briskmoe.formats.groups import DEFAULT_BLOCK, MX_GROUP, apply_scale
 from briskmoe.formats.registry import FORMATS
-from briskmoe.kernels.operands import Batch, Layer
-from briskmoe.specs import CallSpec, LayerSpec
+from briskmoe.kernels.operands import Batch, Layer, PackedStack
+from briskmoe.specs import CallSpec, LayerSpec, StackSpec
 
 _PER_TOKEN = ("fp8_channel", "int4_channel", "int8_channel")
 
@@ -61,10 +54,10 @@ def run(given: Tensors, settings: Settings, dtype: torch.dtype, shared_expert_id
     shared = _shared_expert(given, settings, shared_expert_id)
     quantized = given.hidden_states.dtype not in HALVES
     smooth = smooth_scale(settings, None if quantized else given.a1_scale, given.a2_scale, given.bias1)
-    weights = Weights(given.w1, given.w2, given.w1_scale, given.w2_scale, smooth)
-    experts = _experts(weights, settings.layout._replace(placeholder=True) if shared else settings.layout)
+    weights = Weights(given.w1, given.w2, given.w1_scale, given.w2_scale, given.bias1, given.bias2, smooth)
+    specs, stacks = borrow(weights, settings.layout._replace(placeholder=True) if shared else settings.layout)
     tokens, _ = check_slots("topk_weight", given.topk_weight, given.topk_ids, device)
-    x, x_scale, static = _input(given, settings.format, tokens, experts.hidden_size)
+    x, x_scale, static = _input(given, settings.format, tokens, specs[0].columns)
     # Mixed 16-bit types meet in bf16, which holds the range of both.
     if x_scale is None and x.dtype != dtype:
         x = x.bfloat16()
@@ -79,10 +72,10 @@ def run(given: Tensors, settings: Settings, dtype: torch.dtype, shared_expert_id
         out_dtype = x.dtype if x_scale is None else dtype
         return dispatch.moe(layer, batch, CallSpec(out_dtype=out_dtype, precision=precision, path=path))
 
-    out = through(_layer(experts, settings, given.bias1, given.bias2, static), given.topk_ids, precision)
+    out = through(_layer(specs, stacks, settings, static), given.topk_ids, precision)
     if shared:
         # Each of the two layers skips the other's slots, whose ids lie outside its range.
-        layer = _layer(shared, settings, None, None, ())
+        layer = _layer(*borrow(*shared), settings, ())
         out += through(layer, given.topk_ids - shared_expert_id, "a16" if precision == "a16" else "a8")
     return out if out.dtype == dtype else out.to(dtype)
 
@@ -109,13 +102,7 @@ def smooth_scale(
     return None
 
 
-def _experts(weights: Weights, layout: Layout) -> Experts:
-    return packed_copy(
-        Experts, check_sources(weights, layout), layout, lambda: plain_arguments(weights, layout)
-    )
-
-
-def _shared_expert(given: Tensors, settings: Settings, expert_id: int) -> Experts | None:
+def _shared_expert(given: Tensors, settings: Settings, expert_id: int) -> tuple[Weights, Layout] | None:
     w1, w2, w1_scale, w2_scale = tensors = given[-4:]
     if expert_id == -1 and w1 is w2 is w1_scale is w2_scale is None:
         return None
@@ -139,9 +126,7 @@ def _shared_expert(given: Tensors, settings: Settings, expert_id: int) -> Expert
     hidden, intermediate = given.w1.shape[-1] * 2, given.w2.shape[-1] * 2
     check_shape("shared_w1", w1, (1, 2 * intermediate, hidden))
     check_shape("shared_w2", w2, (1, hidden, intermediate))
-    return _experts(
-        Weights(w1, w2, w1_scale, w2_scale), Layout("mxfp8", True, settings.interleaved, prefix="shared_")
-    )
+    return Weights(w1, w2, w1_scale, w2_scale), Layout("mxfp8", True, settings.interleaved, prefix="shared_")
 
 
 def _input(
@@ -191,21 +176,13 @@ def _from_mxfp4(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
 
 
 def _layer(
-    experts: Experts,
+    specs: tuple[StackSpec, ...],
+    stacks: tuple[PackedStack, ...],
     settings: Settings,
-    bias1: torch.Tensor | None,
-    bias2: torch.Tensor | None,
     static: tuple[torch.Tensor, ...],
 ) -> Layer:
-    layer = experts._layer
-    up_spec, up = with_bias("bias1", layer.spec.up, layer.up, bias1)
-    down_spec, down = with_bias("bias2", layer.spec.down, layer.down, bias2)
-    activation = activation_of(settings, experts.gated)
-    return Layer(
-        LayerSpec((up_spec, down_spec), activation, settings.weight_on_input, bool(static)),
-        (up, down),
-        *static,
-    )
+    activation = activation_of(settings, specs[0].gated)
+    return Layer(LayerSpec(specs, activation, settings.weight_on_input, bool(static)), stacks, *static)
 
 
 @torch.library.custom_op("briskmoe::aiter_fused_moe", mutates_args=())
@@ -223,7 +200,7 @@ def run_as_op(
     weight_on_input: bool,
     precision: str = "",
 ) -> torch.Tensor:
-    """Hides the cache from a compiler, which has no memory to look up."""
+    """A compiler's tensors have no memory, by which shuffled weights are known."""
     settings = Settings(
         format, shuffled, interleaved, activation, limit, beta, linear_beta, weight_on_input, precision
     )

@@ -1,11 +1,10 @@
-"""AITER's preshuffled layouts, each beside its inverse. Everything here works on bytes."""
+"""AITER's preshuffled layouts, and the views that undo them, as `strided.spec_of` takes those."""
 
 import weakref
-from collections.abc import Iterable
 
 import torch
 
-from briskmoe.formats.elements import pack_nibbles, unpack_nibbles
+from briskmoe.formats.elements import pack_nibbles
 
 TILE_ROWS = 16
 TILE_BYTES = 16
@@ -14,9 +13,8 @@ SCALE_TILE_ROWS = 32
 SCALE_TILE_COLUMNS = 8
 SCALE_ROW_PADDING = 256
 
-# Which of eight consecutive INT4 values each nibble holds, lowest nibble first.
-WORD_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
-BYTE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+# For `order_nibbles`. A word holds values 0, 2, 4, 6, 1, 3, 5, 7; four bytes hold 0, 4, 1, 5, 2, 6, 3, 7.
+WORD_ORDER, BYTE_ORDER = 2, 4
 
 # What `shuffle_weight` has made. Views, `.data` and `Parameter` lose a tensor's mark, but keep its memory.
 shuffled_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -43,8 +41,10 @@ def tile(data: torch.Tensor, width: int = TILE_BYTES) -> torch.Tensor:
     return _reorder(data, (-1, TILE_ROWS, data.shape[-1] // width, width), (0, 2, 1, 3))
 
 
-def untile(data: torch.Tensor, width: int = TILE_BYTES) -> torch.Tensor:
-    return _reorder(data, (-1, data.shape[-1] // width, TILE_ROWS, width), (0, 2, 1, 3))
+def untiled(tiles: torch.Tensor, width: int, halves: int = 1, interleaved: bool = False) -> torch.Tensor:
+    """`[E, N, K]` as [E, half, tile, row, tile, item]."""
+    view = tiles.view(len(tiles), -1, tiles.shape[2] // width, TILE_ROWS, width).transpose(2, 3)
+    return view.unflatten(1, (-1, 2)).transpose(1, 2) if interleaved else view.unflatten(1, (halves, -1))
 
 
 def interleave_gate(data: torch.Tensor) -> torch.Tensor:
@@ -52,28 +52,18 @@ def interleave_gate(data: torch.Tensor) -> torch.Tensor:
     return _reorder(data, (len(data), 2, -1, TILE_ROWS * data.shape[-1]), (0, 2, 1, 3))
 
 
-def separate_gate(data: torch.Tensor) -> torch.Tensor:
-    return _reorder(data, (len(data), -1, 2, TILE_ROWS * data.shape[-1]), (0, 2, 1, 3))
-
-
 def tile_scales(data: torch.Tensor) -> torch.Tensor:
     """Stores 2-D e8m0 scales, already padded, as tiles of 32 rows by 8 columns."""
     return _reorder(data, (-1, 2, 16, data.shape[-1] // SCALE_TILE_COLUMNS, 2, 4), (0, 3, 5, 2, 4, 1))
 
 
-def untile_scales(data: torch.Tensor) -> torch.Tensor:
-    return _reorder(data, (-1, data.shape[-1] // SCALE_TILE_COLUMNS, 4, 16, 2, 2), (0, 5, 3, 1, 4, 2))
+def untiled_scales(tiles: torch.Tensor, halves: int, interleaved: bool) -> torch.Tensor:
+    """`[E, N, groups]` as [E, half, tile, 2, 16, tile, 2, 4]. Interleaved halves take the first 2's place."""
+    view = tiles.view(len(tiles), -1, tiles.shape[2] // SCALE_TILE_COLUMNS, 4, 16, 2, 2)
+    view = view.permute(0, 1, 6, 4, 2, 5, 3)
+    return view.transpose(1, 2).unsqueeze(3) if interleaved else view.unflatten(1, (halves, -1))
 
 
-def _pick(values: torch.Tensor, order: Iterable[int]) -> torch.Tensor:
-    eights = values.unflatten(-1, (-1, 8))
-    return torch.stack([eights[..., place] for place in order], -1).flatten(-2)
-
-
-def order_nibbles(values: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
-    """Packs the low four bits of each byte, every eight of them in `order`."""
-    return pack_nibbles(_pick(values & 0xF, order))
-
-
-def restore_nibbles(packed: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
-    return _pick(unpack_nibbles(packed), map(order.index, range(8)))
+def order_nibbles(values: torch.Tensor, rows: int) -> torch.Tensor:
+    """Packs the low four bits of each byte. Every eight are transposed into a matrix of that many rows."""
+    return pack_nibbles((values & 0xF).unflatten(-1, (-1, 8 // rows, rows)).mT.flatten(-3))

@@ -1,22 +1,27 @@
-"""Expert weights as AITER takes them, converted to the plain tensors of `Experts.from_quantized`."""
+"""Expert weights as AITER takes them, described so that kernels read them where they lie."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
-from briskmoe.calls.model_checks import check_sizes
+from briskmoe.calls.borrowing import on_meta, signature_of
+from briskmoe.calls.model_checks import check_bias, check_sizes
 from briskmoe.checks.arguments import FLOATS, FP8, HALVES, check_tensor, shape_error
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_multiples, reshaped
 from briskmoe.compat.aiter.dtypes import i4x2
 from briskmoe.compat.aiter.ops.enum import QuantType
 from briskmoe.formats.check import E8M0
-from briskmoe.formats.elements import INT4_ZERO, pack_nibbles
 from briskmoe.formats.groups import DEFAULT_BLOCK, MX_GROUP
 from briskmoe.formats.registry import FORMATS
+from briskmoe.kernels.layouts import strided
+from briskmoe.kernels.operands import PackedStack
+from briskmoe.specs import StackSpec
 
 FP4 = (torch.float4_e2m1fn_x2, torch.uint8)
 
+_NIBBLES = {"int4_channel": layouts.WORD_ORDER, "int4_group": layouts.BYTE_ORDER}
 _BLOCK_FORMATS = dict.fromkeys(FP8, "fp8_block")
 _FORMATS: dict[QuantType, dict[torch.dtype, str]] = {
     QuantType.No: dict.fromkeys(HALVES, "unquantized"),
@@ -35,11 +40,13 @@ class Weights(NamedTuple):
     w2: torch.Tensor
     w1_scale: torch.Tensor | None
     w2_scale: torch.Tensor | None
+    bias1: torch.Tensor | None = None
+    bias2: torch.Tensor | None = None
     smooth_scale: torch.Tensor | None = None  # [E, 1, I], multiplies the intermediate
 
 
 class Layout(NamedTuple):
-    """Everything besides the tensors that decides what their packed copy holds."""
+    """Everything besides the tensors that decides how they are read."""
 
     format: str
     shuffled: bool | None  # None: only those that lie where `shuffle_weight` put them
@@ -61,99 +68,103 @@ def format_of(w1: torch.Tensor, quant_type: QuantType) -> str:
     return formats[w1.dtype]
 
 
-def check_sources(weights: Weights, layout: Layout) -> list[torch.Tensor]:
-    """The tensors that the copy is made from. Their shapes are checked when it is made."""
-    prefix, device = layout.prefix, weights.w1.device
-    sources = [weights.w1, check_tensor(f"{prefix}w2", weights.w2, (weights.w1.dtype,), device)]
-    dtypes = E8M0 if FORMATS[layout.format].is_mx else FLOATS
-    for name, scale in ("w1_scale", weights.w1_scale), ("w2_scale", weights.w2_scale):
-        if layout.format != "unquantized":
-            sources.append(check_tensor(prefix + name, scale, dtypes, device))
-        elif scale is not None:
-            raise ValueError(f"{name}: got a scale with {QuantType.No}; expected None, or a quant_type")
+def borrow(weights: Weights, layout: Layout) -> tuple[tuple[StackSpec, ...], tuple[PackedStack, ...]]:
+    """Only tensors that are not contiguous, and scales that need arithmetic, are copied for the call."""
+    device, shuffled = weights.w1.device, (bool(layout.shuffled),) * 2
+    check_tensor(f"{layout.prefix}w2", weights.w2, (weights.w1.dtype,), device)
+    if layout.shuffled is None:
+        shuffled = tuple(each.untyped_storage() in layouts.shuffled_memory for each in weights[:2])  # type: ignore[assignment]
+    tensors: list[Any] = []
+    for stage, (codes, scale, bias) in enumerate((weights[0:6:2], weights[1:6:2]), 1):
+        tensors += (
+            layouts.as_bytes(codes) if FORMATS[layout.format].bits == 4 else codes.contiguous(),  # type: ignore[arg-type, union-attr]
+            _flat_scale(f"{layout.prefix}w{stage}_scale", scale, layout.format, device),
+            bias if bias is None else check_tensor(f"bias{stage}", bias, FLOATS, device).contiguous(),
+        )
+    up, down = _specs_of(signature_of(tensors), layout, shuffled)
     if weights.smooth_scale is not None:
-        sources.append(check_tensor("a2_scale", weights.smooth_scale, FLOATS, device))
-    return sources
+        tensors[1] = _smoothed(tensors[1], check_tensor("a2_scale", weights.smooth_scale, FLOATS, device), up)
+    return (up, down), (strided.lend(up, *tensors[:3]), strided.lend(down, *tensors[3:]))
 
 
-def plain_arguments(weights: Weights, layout: Layout) -> dict[str, Any]:
-    format = layout.format
-    w1, w2 = (_as_codes(w.detach(), format) for w in (weights.w1, weights.w2))
-    sizes = check_sizes(w1, w2, FORMATS[format].values_per_code)
-    interleaved = layout.interleaved and sizes.gated
-    plain = {}
-    for name, codes, scale, mixed in (
-        ("w1", w1, weights.w1_scale, interleaved),
-        ("w2", w2, weights.w2_scale, False),
-    ):
-        if format == "fp8_block":
-            check_multiples(name, codes, DEFAULT_BLOCK, DEFAULT_BLOCK)
+def _flat_scale(name: str, scale: object, format: str, device: torch.device) -> torch.Tensor | None:
+    if format == "unquantized":
         if scale is not None:
-            shape = (*codes.shape[:2], codes.shape[2] * FORMATS[format].values_per_code)
-            scale = _plain_scale(f"{layout.prefix}{name}_scale", scale.detach(), format, *shape)
-            plain[f"{name}_scale"] = layouts.separate_gate(scale) if mixed else scale
-        memory = getattr(weights, name).untyped_storage()
-        if layout.shuffled or (layout.shuffled is None and memory in layouts.shuffled_memory):
-            codes = _unshuffled(codes, format)
-        plain[name] = layouts.separate_gate(codes.view(torch.uint8)).view(codes.dtype) if mixed else codes
-    if weights.smooth_scale is not None:
-        if not sizes.gated:
-            raise NotImplementedError("a2_scale: briskmoe supports a smoothing scale only with a gate")
-        # The intermediate is linear in the up rows, so their scales can carry the factor.
-        smooth = reshaped("a2_scale", weights.smooth_scale.detach(), sizes.experts, sizes.intermediate, 1)
-        gate, up = plain["w1_scale"].float().chunk(2, 1)
-        plain["w1_scale"] = torch.cat([gate, up * smooth], 1)
-    if layout.placeholder:
-        plain = {name: tensor[:-1] for name, tensor in plain.items()}
-    return {**plain, "format": format}
+            raise ValueError(f"{name}: got a scale with {QuantType.No}; expected None, or a quant_type")
+        return None
+    if FORMATS[format].is_mx:
+        return layouts.as_bytes(check_tensor(name, scale, E8M0, device))
+    if format == "int4_group":
+        return check_tensor(name, scale, (torch.bfloat16, torch.float32), device).contiguous()
+    return check_tensor(name, scale, FLOATS, device).float().contiguous()
 
 
-def _as_codes(weight: torch.Tensor, format: str) -> torch.Tensor:
-    """Gives every 4-bit type two values to an element, as the native formats have."""
-    return layouts.as_bytes(weight) if FORMATS[format].values_per_code == 2 else weight
+def _smoothed(scale: torch.Tensor, smooth: torch.Tensor, spec: StackSpec) -> torch.Tensor:
+    """The intermediate is linear in the up rows, so their scales can carry the factor."""
+    if not spec.gated:
+        raise NotImplementedError("a2_scale: briskmoe supports a smoothing scale only with a gate")
+    gate, up = scale.detach().view(spec.experts, -1).chunk(2, 1)
+    return torch.cat([gate, up * reshaped("a2_scale", smooth.detach(), spec.experts, spec.outputs)], 1)
 
 
-def _unshuffled(codes: torch.Tensor, format: str) -> torch.Tensor:
-    if format == "int4_channel":
-        values = layouts.untile(layouts.restore_nibbles(codes, layouts.WORD_ORDER), layouts.INT4_WORD_TILE)
-    elif format == "int4_group":
-        values = layouts.untile(layouts.restore_nibbles(codes, layouts.BYTE_ORDER))
-    else:
-        return layouts.untile(layouts.as_bytes(codes)).view(codes.dtype)
-    return pack_nibbles(values.bitwise_xor_(INT4_ZERO))  # from two's complement to an offset of 8
+@functools.lru_cache(maxsize=1024)
+def _specs_of(
+    signature: tuple[Any, ...], layout: Layout, shuffled: tuple[bool, bool]
+) -> tuple[StackSpec, StackSpec]:
+    tensors, format = on_meta(signature), FORMATS[layout.format]
+    gated = check_sizes(tensors[0], tensors[3], format.values_per_code).gated
+
+    def spec_of(stage: int, halves: int) -> StackSpec:
+        codes, scale, bias = tensors[3 * stage - 3 : 3 * stage]
+        interleaved = layout.interleaved and halves == 2
+        if format.has_blocks:
+            check_multiples(f"w{stage}", codes, DEFAULT_BLOCK, DEFAULT_BLOCK)
+        if scale is not None:
+            shape = *codes.shape[:2], codes.shape[2] * format.values_per_code
+            name = f"{layout.prefix}w{stage}_scale"
+            scale = _scale_view(name, scale, format.name, shape, halves, interleaved)
+        if bias is not None:
+            bias = check_bias(f"bias{stage}", bias, codes.shape[:2]).view(len(codes), halves, -1, 1)  # type: ignore[union-attr]
+        if shuffled[stage - 1]:
+            # Those of int4_group were tiled before they were packed.
+            width = layouts.TILE_BYTES // (2 if format.name == "int4_group" else codes.itemsize)
+            codes = layouts.untiled(codes, width, halves, interleaved)
+        else:
+            codes = codes.unflatten(1, (halves, -1))
+        codes = codes[:-1] if layout.placeholder else codes
+        return strided.spec_of(format, codes, scale, bias, format.group, _NIBBLES.get(format.name, 0))
+
+    return spec_of(1, 2 if gated else 1), spec_of(2, 1)
 
 
-def _plain_scale(
-    name: str, scale: torch.Tensor, format: str, experts: int, rows: int, columns: int
+def _scale_view(
+    name: str, scale: torch.Tensor, format: str, shape: tuple[int, ...], halves: int, interleaved: bool
 ) -> torch.Tensor:
+    (experts, rows, columns), groups = shape, shape[2] // MX_GROUP
     match format:
         case "fp8_tensor":
-            return reshaped(name, scale, experts, 1)
+            return reshaped(name, scale, experts, 1)[..., None, None]
         case "fp8_channel" | "int4_channel" | "int8_channel":
-            return reshaped(name, scale, experts, rows, 1)
+            view = reshaped(name, scale, experts, rows, 1)
         case "fp8_block":
-            return reshaped(name, scale, experts, rows // DEFAULT_BLOCK, columns // DEFAULT_BLOCK)
+            view = reshaped(name, scale, experts, rows // DEFAULT_BLOCK, columns // DEFAULT_BLOCK)
+        case "int4_group" if scale.dtype == torch.float32:
+            view = reshaped(name, scale, experts, groups, rows).mT
         case "int4_group":
-            return _plain_int4_scale(name, scale, experts, rows, columns // MX_GROUP)
-    return _plain_mx_scale(name, scale, experts, rows, columns // MX_GROUP)
-
-
-def _plain_int4_scale(name: str, scale: torch.Tensor, experts: int, rows: int, groups: int) -> torch.Tensor:
-    if scale.dtype == torch.float32:
-        return reshaped(name, scale, experts, groups, rows).mT.contiguous()
-    check_tensor(name, scale, (torch.bfloat16, torch.float32))
-    if groups % 2:
-        raise ValueError(f"{name}: got bf16 scales for {groups} groups; expected float32, or pairs of groups")
-    return reshaped(name, scale, experts, groups // 2, rows, 2).transpose(1, 2).flatten(2).contiguous()
-
-
-def _plain_mx_scale(name: str, scale: torch.Tensor, experts: int, rows: int, groups: int) -> torch.Tensor:
-    height, width = experts * rows, layouts.round_up(groups, layouts.SCALE_TILE_COLUMNS)
-    padded_height = layouts.round_up(height, layouts.SCALE_ROW_PADDING)
-    if scale.numel() not in (height * width, padded_height * width):
-        expected = (
-            f"[{height}, {width}] from shuffle_scale_a16w4, or [{padded_height}, {width}] from e8m0_shuffle"
-        )
-        raise shape_error(name, scale, expected)
-    plain = layouts.untile_scales(layouts.as_bytes(scale).view(-1, width))
-    return plain[:height, :groups].reshape(experts, rows, groups).contiguous()
+            if groups % 2:
+                raise ValueError(
+                    f"{name}: got bf16 scales for {groups} groups; expected float32, or pairs of groups"
+                )
+            view = reshaped(name, scale, experts, groups // 2, rows, 2).transpose(1, 2).unsqueeze(2)
+        case _:
+            height, width = experts * rows, layouts.round_up(groups, layouts.SCALE_TILE_COLUMNS)
+            padded = layouts.round_up(height, layouts.SCALE_ROW_PADDING)
+            if scale.numel() not in (height * width, padded * width):
+                expected = (
+                    f"[{height}, {width}] from shuffle_scale_a16w4, or [{padded}, {width}] from e8m0_shuffle"
+                )
+                raise shape_error(name, scale, expected)
+            return layouts.untiled_scales(
+                scale.view(-1, width)[:height].view(experts, rows, width), halves, interleaved
+            )
+    return view.unflatten(1, (halves, -1))

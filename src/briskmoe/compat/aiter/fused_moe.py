@@ -1,17 +1,19 @@
 """The counterparts of `aiter.fused_moe`, and the way from AITER's tensors to a native layer."""
 
 import math
+from typing import Any
 
 import torch
 
 from briskmoe.calls import ops
 from briskmoe.calls.gradients import refuse_backward
+from briskmoe.calls.unpacking import plain_tensors
 from briskmoe.checks.arguments import FP8, HALVES, MAX_WIDTH, check_choice, check_integer, check_tensor
 from briskmoe.compat.aiter import _layer
 from briskmoe.compat.aiter._arguments import check_mark, refuse
 from briskmoe.compat.aiter._settings import activation_of, precision_of, read_settings
 from briskmoe.compat.aiter._sorting import moe_sorting
-from briskmoe.compat.aiter._weights import FP4, Weights, check_sources, plain_arguments
+from briskmoe.compat.aiter._weights import FP4, Weights, borrow
 from briskmoe.compat.aiter.ops.enum import ActivationType, QuantType
 from briskmoe.compat.aiter.ops.flydsl.moe_common import GateMode
 from briskmoe.compat.aiter.ops.topk import fused_topk
@@ -59,7 +61,7 @@ def fused_moe(
 ) -> torch.Tensor:
     """AITER's MoE layer, on weights in its preshuffled layouts. Returns a new `[M, H]` tensor.
 
-    The first call on a set of weights packs a second copy of them; `to_experts` avoids that.
+    The weights are read where they lie; `to_experts` packs them for the fastest kernels.
     `block_size_M`, `moe_sorting_dispatch_policy` and `splitk` steer only AITER's kernels and have no effect.
     Padding holds zero weights, and is multiplied like the rest.
     """
@@ -121,16 +123,18 @@ def to_experts(
     settings = read_settings(
         w1, w2, activation, quant_type, doweight_stage1, swiglu_limit, beta, linear_beta, gate_mode
     )
-    weights = Weights(w1, w2, w1_scale, w2_scale, _layer.smooth_scale(settings, a1_scale, a2_scale, bias1))
-    check_sources(weights, settings.layout)
-    plain = plain_arguments(weights, settings.layout)
+    smooth = _layer.smooth_scale(settings, a1_scale, a2_scale, bias1)
+    weights = Weights(*ops.detached(w1, w2, w1_scale, w2_scale, None, None, smooth))
+    specs, stacks = borrow(weights, settings.layout)
+    plain: dict[str, Any] = {"format": settings.format}
+    for name, spec, stack in zip(("w1", "w2"), specs, stacks):
+        plain |= plain_tensors(name, spec, stack, w1.device)
     if settings.format == "fp8_tensor":
         plain.update(input_scale=a1_scale, intermediate_scale=a2_scale)
-    gated = w1.shape[1] * w1.shape[2] != w2.shape[1] * w2.shape[2]
     return Experts.from_quantized(
         **plain,
         precision=precision_of(settings, math.inf),
-        activation=activation_of(settings, gated),
+        activation=activation_of(settings, specs[0].gated),
         w1_bias=bias1,
         w2_bias=bias2,
         weight_on_input=settings.weight_on_input,

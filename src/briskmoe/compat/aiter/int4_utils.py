@@ -16,7 +16,6 @@ def convert_int8_to_uint32_int4(tensor: torch.Tensor) -> torch.Tensor:
     return pack_nibbles(layouts.as_bytes(tensor) & 0xF).view(torch.uint32)
 
 
-@torch.inference_mode(False)  # so that the result has a version counter for the cache to watch
 def rearrange_4bit_elements(tensor: torch.Tensor) -> torch.Tensor:
     """Moves the even nibbles of each word to its low half and the odd ones to its high half."""
     words = layouts.as_bytes(check_tensor("tensor", tensor, (torch.uint32, torch.int32)))

@@ -14,6 +14,7 @@ from briskmoe.kernels.cdna.instructions import (
 from briskmoe.kernels.cdna.register_layouts import indices, results_layout, spread
 from briskmoe.kernels.operands import Activations, PackedStack
 from briskmoe.kernels.ops.activation import activate
+from briskmoe.kernels.ops.addressing import offset_of_expert
 from briskmoe.kernels.ops.elements import decode_e8m0, encode_fp8, encode_mxfp4, fp8_scale
 
 
@@ -23,7 +24,8 @@ def _in_row_order(sums: gl.tensor, G: gl.constexpr) -> gl.tensor:
     M: gl.constexpr = G.tile.block_m
     if G.fragments > 1:
         parts = sums.reshape([M, G.fragments // 2, 2, G.waves_n, 4, 4])
-        sums = parts.permute(0, 3, 1, 4, 2, 5).reshape([M, G.pass_n])
+        parts = parts.permute(0, 3, 1, 4, 5, 2) if G.pairs_halves else parts.permute(0, 3, 1, 4, 2, 5)
+        sums = parts.reshape([M, G.pass_n])
     return gl.convert_layout(sums, results_layout(G), assert_trivial=True)
 
 
@@ -39,15 +41,18 @@ def _columns(first: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _load_by_output(table: gl.tensor, expert: gl.tensor, first: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """A pass's entries of an [experts, rows] table in the given order, for gate and for up."""
+def _load_by_output(
+    table: gl.tensor, expert: gl.tensor, first: gl.tensor, TENSOR: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """A pass's row scales or biases, for gate and for up."""
     HALVES: gl.constexpr = G.halves
+    WHERE: gl.constexpr = getattr(G.stack.where, TENSOR)
     start, offsets = _columns(first, G)
-    table += expert.to(gl.int64) * G.stack.rows + start
+    table += offset_of_expert(expert, TENSOR, G) + start * WHERE.row.strides[0]
     entries = ()
     for half in gl.static_range(HALVES):
         mask = offsets < G.stack.outputs - start if G.is_ragged else None
-        entries += (load_masked(table + half * G.stack.outputs, offsets, mask),)
+        entries += (load_masked(table + half * WHERE.half, offsets * WHERE.row.strides[0], mask),)
     return entries
 
 
@@ -56,9 +61,9 @@ def load_row_terms(stack: PackedStack, expert: gl.tensor, first: gl.tensor, G: g
     """A pass's row scales and then its biases, as far as the stack has them."""
     terms = ()
     if stack.row_scale is not None:
-        terms += _load_by_output(stack.row_scale, expert, first, G)
+        terms += _load_by_output(stack.row_scale, expert, first, "row_scale", G)
     if stack.bias is not None:
-        terms += _load_by_output(stack.bias, expert, first, G)
+        terms += _load_by_output(stack.bias, expert, first, "bias", G)
     return terms
 
 
@@ -198,7 +203,7 @@ def store(
 ) -> None:
     start, offsets = _columns(first, G)
     if G.output_precision == "a16":
-        if G.arch == "gfx942":
+        if G.arch == "gfx942" and out.data.dtype.element_ty.is_bf16():  # type: ignore[attr-defined]
             values = truncate_to_bf16(values) if G.is_epilogue_bound else round_to_bf16(values)
         _store(out.data, values, rows, start, offsets, G.stack.outputs, G)
     elif G.output_precision == "sum":

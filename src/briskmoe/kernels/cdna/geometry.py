@@ -40,6 +40,15 @@ class Geometry(Gemm):
         return self.stack.format.has_blocks
 
     @property
+    def is_borrowed(self) -> bool:
+        return self.stack.addressing is not None
+
+    @property
+    def pairs_halves(self) -> bool:
+        """Of two fragments, one is 16 gate rows and the other their up rows, which are whole tiles."""
+        return self.is_borrowed and self.stack.gated and self.fragments > 1
+
+    @property
     def is_halved(self) -> bool:
         """The card reads an e4m3fn code as the e4m3fnuz code of half its value."""
         return self.arch == "gfx942" and self.stack.element == "e4m3fn"
@@ -125,6 +134,7 @@ class Geometry(Gemm):
         if self.path == GROUPED:
             return 256
         unit = 16 + self.fragments * self.stack.bits + 2  # activations, codes and scales
+        unit += (self.fragments - 1) * (self.is_borrowed and self.is_mx)
         in_flight = max(self.units, 2) if self.loops_over_n else self.tile.stages
         needed = in_flight * unit + 12 * self.fragments + 48
         return next((count for count in (128, 168) if needed <= count), 256)
@@ -140,12 +150,16 @@ class Geometry(Gemm):
         return max(staged, 4 * tile.block_m * tile.warps * self.fragments)
 
 
-def geometries_of(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> tuple[Geometry, Geometry]:
+def geometries_of(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> tuple[Geometry, ...]:
     capacity = 1 << max(call.slots - 1, LANES - 1).bit_length() if plan.path == SMALL_BATCH else 0
-    up, down = (
+    up, *others = (
         Geometry(**vars(gemm), arch=target.arch, chiplets=target.chiplets)
         for gemm in gemms_of(layer, call, plan, target, capacity)
     )
+    if layer.is_dense:
+        by_unit = call.x_dtype == target.fp8 and UNIT < UNIT * call.scale_groups == up.stack.columns
+        return (replace(up, input_scales="unit" if by_unit else "row"),)
+    (down,) = others
     between = intermediate_scales(down.precision, target.arch, layer.static_scales)
     up = replace(up, input_scales={"a16": "", "a8": "row", "a4": "mx"}[up.precision], output_scales=between)
     if plan.atomic:

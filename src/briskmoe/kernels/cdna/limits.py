@@ -1,16 +1,32 @@
 """Which plans the kernels can run. A plan that passes may still be slow, or spill."""
 
 from briskmoe.kernels.cdna.geometry import UNIT, Geometry
-from briskmoe.specs import GROUPED, Target
+from briskmoe.kernels.layouts import mfma
+from briskmoe.specs import GROUPED, StackSpec, Target, features_of
 
 MOST_RESIDENT_UNITS = 4
 
 
+def _reads(stack: StackSpec, target: Target) -> bool:
+    """Borrowed codes must lie in aligned runs of 16 bytes, and offsets within an expert have 31 bits."""
+    if not mfma.accepts(stack, features_of(target.arch)):
+        return False
+    if not (where := stack.addressing):
+        return True
+    codes, scales = where.codes, where.row_scale or where.group_scale
+    *others, adjacent = codes.expert, codes.half, *codes.row.strides, *codes.column.strides
+    span = max(each.half + each.row.span + each.column.span for each in (codes, scales, where.bias) if each)
+    in_runs = adjacent == 1 and not any(stride % 16 for stride in (*others, codes.column.sizes[-1]))
+    return in_runs and span < 1 << 30 and scales is not None and scales.dtype in ("float32", "uint8")
+
+
 def why_not_gemm(gemm: Geometry, target: Target) -> str | None:
     tile = gemm.tile
+    if not _reads(gemm.stack, target):
+        return f"it has no kernels for these {gemm.stack.format} weights on {target.arch}"
     if tile.warps not in (1, 2, 4, 8) or tile.split_k not in (1, 2, 4, 8) or tile.split_k > tile.warps:
         return f"{tile.name} needs 1, 2, 4 or 8 waves, and splits K among them"
-    if gemm.precision not in gemm.stack.format.precisions:
+    if gemm.precision not in (("a8",) if gemm.role == "dense" else gemm.stack.format.precisions):
         return f"{gemm.stack.format} has no {gemm.precision} GEMM"
     reason = _why_not_sweep(gemm) if gemm.loops_over_n else _why_not_k_loop(gemm)
     reason = reason or (_why_not_tiled(gemm) if gemm.path == GROUPED else _why_not_streamed(gemm))

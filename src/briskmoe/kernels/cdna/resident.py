@@ -20,7 +20,9 @@ def start_sweep(stack: PackedStack, expert: gl.tensor, first: gl.tensor, G: gl.c
         units, terms = (), load_row_terms(stack, expert, first + index * G.pass_n, G)
         for unit in gl.static_range(UNITS):
             keep_order()
-            units += (load_weights(stack, expert, first + index * G.pass_n, unit, G),)
+            units += (
+                load_weights(stack, expert, first + index * G.pass_n, unit, G, G.stack.columns - 128 * unit),
+            )
         ring += ((units, terms),)
     return ring
 
@@ -59,7 +61,7 @@ def sweep_rows(
                 x = read(inputs[unit], G)
                 x_scales = x[1] if G.stages_scales else None
                 sums = pin(multiply(sums, x[0], x_scales, ring[index][0][unit], first, G))
-                units += (load_weights(stack, next_expert, ahead, unit, G),)
+                units += (load_weights(stack, next_expert, ahead, unit, G, G.stack.columns - 128 * unit),)
                 sums = pin(sums)
             results = finish(sums, ring[index][1], token_scales, stack, G)
             if routing_weights is not None:

@@ -6,7 +6,7 @@ from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.cdna.geometry import FRAGMENT, UNIT, geometries_of, units_of
 from briskmoe.kernels.cdna.limits import MOST_RESIDENT_UNITS, why_not_gemm
 from briskmoe.kernels.ranking import pairs
-from briskmoe.specs import DIRECT, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile
+from briskmoe.specs import DIRECT, GROUPED, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile
 
 _PROGRAMS_PER_CU = 2  # a grid with fewer leaves CUs idle, or with too few loads in flight
 _MOST_SUMS_AND_WEIGHTS = 128  # of a lane's 256 registers; activations and addresses need the rest
@@ -41,6 +41,16 @@ def tiled_stages(path: str, layer: LayerSpec, call: CallSpec, target: Target) ->
             downs = _sweeping_tiles(layer.down, block_m, (4, 8), groups, target)[:2] + downs
             ranked.append(_legal_stages(path, layer, call, target, precision, ups, downs))
     return [plans[0] for plans in ranked if plans] + [plan for plans in ranked for plan in plans[1:]]
+
+
+def dense_stages(layer: LayerSpec, call: CallSpec, target: Target) -> Stages:
+    widest = 64 if layer.up.format.has_blocks or call.scale_groups > 1 else 128  # for a second set of sums
+    block_m = min(max(call.bucket, 16), widest)
+    tiles = _tiled_tiles(layer.up, "a8", block_m, cdiv(call.bucket, block_m), target)
+    plans = (Plan("cdna.dense", GROUPED, (Stage("a8", tile),)) for tile in tiles if call.precision != "a16")
+    return [
+        plan.stages for plan in plans if not why_not_gemm(geometries_of(layer, call, plan, target)[0], target)
+    ]
 
 
 def _legal_stages(

@@ -1,19 +1,17 @@
-"""The CDNA schedules: FP8 on MI300 and MI355, and the MX formats on MI355, with weights in MFMA order."""
+"""The CDNA schedules: FP8 on MI300 and MI355, and the MX formats on MI355, on packed or borrowed weights."""
 
 from functools import partial
 
 from briskmoe.kernels.cdna import rules
 from briskmoe.kernels.cdna.geometry import geometries_of
 from briskmoe.kernels.cdna.limits import why_not_gemm
-from briskmoe.kernels.layouts import mfma
+from briskmoe.kernels.layouts import mfma, strided
 from briskmoe.kernels.ranking import untimed_cost
-from briskmoe.kernels.schedule import Schedule
-from briskmoe.specs import GROUPED, PATHS, CallSpec, Feature, LayerSpec, Plan, Target, features_of
+from briskmoe.kernels.schedule import DENSE, Schedule
+from briskmoe.specs import GROUPED, PATHS, CallSpec, Feature, LayerSpec, Plan, Target
 
 
 def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
-    if not all(mfma.accepts(stack, features_of(target.arch)) for stack in layer.stacks):
-        return f"it has no {layer.up.format} kernels for {target.arch}"
     if plan.up.tile.block_m != plan.down.tile.block_m:
         return "both GEMMs take the same tiles of slots, so they need one block_m"
     gemms = geometries_of(layer, call, plan, target)
@@ -24,7 +22,7 @@ SCHEDULES = [
     Schedule(
         name=f"cdna.{path}",
         path=path,
-        layouts=(mfma.NAME,),
+        layouts=(mfma.NAME, strided.SHUFFLED, strided.STRIDED),
         features=Feature.MFMA,
         has_atomic_sums=path == GROUPED,
         why_not=_why_not,
@@ -35,4 +33,16 @@ SCHEDULES = [
         build="briskmoe.kernels.cdna.launches:build",
     )
     for path in PATHS
+] + [
+    Schedule(
+        name="cdna.dense",
+        path=GROUPED,
+        layouts=(strided.SHUFFLED,),
+        features=Feature.MFMA,
+        layers=(DENSE,),
+        why_not=_why_not,
+        candidates=rules.dense_stages,
+        cost=lambda layer, call, plan, target: 0.0,  # untimed, and ahead of the portable kernels
+        build="briskmoe.kernels.cdna.dense:build",
+    )
 ]

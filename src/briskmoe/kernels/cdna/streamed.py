@@ -82,7 +82,7 @@ def _load_masked_step(
     UNIT: gl.constexpr = STEP * G.tile.split_k
     loaded = (
         _load_x(x, rows, UNIT, G, G.stack.columns - 128 * UNIT),
-        load_weights(stack, expert, first, UNIT, G, G.units - UNIT),
+        load_weights(stack, expert, first, UNIT, G, G.stack.columns - 128 * UNIT),
     )
     keep_order()
     return loaded

@@ -34,7 +34,7 @@ def _request_step(
         at = step * G.step_units + unit
         loaded += (staging.request(source, rows, at, buffers[unit], G, COLUMNS - 128 * unit),)
     for unit in gl.static_range((COLUMNS + 127) // 128):
-        weights += (load_weights(stack, expert, first, step * G.step_units + unit, G),)
+        weights += (load_weights(stack, expert, first, step * G.step_units + unit, G, COLUMNS - 128 * unit),)
     keep_order()
     return loaded, weights
 
@@ -51,7 +51,7 @@ def _multiply_step(
 
 
 @gluon.jit
-def _sum_over_k(
+def sum_over_k(
     source: Activations,
     rows: gl.tuple,
     stack: PackedStack,
@@ -133,7 +133,7 @@ def _run_tile(
         weights = weights if G.weighted else None
         sweep_rows(buffers, staging.read, ring, scales, weights, stack, expert, first, out, targets, G)
     else:
-        sums = _sum_over_k(source, rows, stack, expert, first, G)
+        sums = sum_over_k(source, rows, stack, expert, first, G)
         row_terms = load_row_terms(stack, expert, first, G)
         targets, scales, weights = _members(source, routing, order, position, count, G)
         if G.weighted and G.role == "up":

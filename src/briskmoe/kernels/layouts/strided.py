@@ -1,7 +1,7 @@
 """Borrowed weights: the caller's own tensors, which are read where they lie and never packed.
 
-`StackSpec.addressing` says where each item is. Its layout is STRIDED if the codes have one stride along
-each axis, as those of a transposed or interleaved matrix do, and SHUFFLED if they lie in tiles.
+`StackSpec.addressing` says where each item is. Its layout is STRIDED if every axis has one stride,
+as those of a transposed or interleaved matrix do, and SHUFFLED if the codes or their scales lie in tiles.
 """
 
 import math
@@ -41,7 +41,7 @@ def spec_of(
         halves * outputs,
         items * format.values_per_code,
         halves == 2,
-        STRIDED if len(digits) == 2 else SHUFFLED,
+        STRIDED if codes.dim() == 4 and (scale is None or scale.dim() == 4) else SHUFFLED,
         group,
         group_rows=group if format.has_blocks else 1,
         scale_dtype=dtype_name(scale.dtype) if group and scale is not None else "",

@@ -1,11 +1,14 @@
 """AITER's dense FP8 products: dequantized `XQ [M, K]` times dequantized `WQ [N, K]` transposed."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from briskmoe.calls import dispatch, ops
+from briskmoe.calls.borrowing import on_meta, signature_of
 from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checks.arguments import (
     FLOATS,
@@ -15,15 +18,15 @@ from briskmoe.checks.arguments import (
     check_choice,
     check_shape,
     check_tensor,
+    check_width,
     shape_error,
 )
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_axes, check_mark, check_multiples, refuse, reshaped
-from briskmoe.compat.aiter._bias import with_bias
-from briskmoe.compat.aiter._cache import packed_copy
 from briskmoe.formats.groups import DEFAULT_BLOCK
+from briskmoe.formats.registry import FORMATS
+from briskmoe.kernels.layouts import row_major, strided
 from briskmoe.kernels.operands import Layer
-from briskmoe.linear import LinearWeight
 from briskmoe.specs import CallSpec, LayerSpec
 
 __all__ = [
@@ -138,16 +141,27 @@ def _run(
         x_scale = _column_major(x_scale, tokens, groups)
     elif blocks or x_scale.numel() != 1:
         x_scale = reshaped("x_scale", x_scale, tokens, groups)
-    layout = blocks, shuffled, depth
-    linear = packed_copy(LinearWeight, (weight, w_scale), layout, lambda: _plain(weight, w_scale, *layout))
+    if shuffled:
+        check_multiples("WQ", weight, layouts.TILE_ROWS, layouts.TILE_BYTES)
+    if blocks:
+        w_scale = reshaped("w_scale", w_scale, -(-rows // DEFAULT_BLOCK), groups)
+    else:
+        w_scale = (
+            w_scale.reshape(1).expand(rows) if w_scale.numel() == 1 else reshaped("w_scale", w_scale, rows)
+        )
     if bias is not None:
-        bias = reshaped("bias", check_tensor("bias", bias, FLOATS), 1, rows)
-        bias = F.pad(bias, (0, -rows % WIDTH_STEP)) if rows % WIDTH_STEP else bias
-    if depth % WIDTH_STEP:
-        x = F.pad(x.view(torch.uint8), (0, -depth % WIDTH_STEP)).view(x.dtype)
-    spec, packed = with_bias("bias", linear._layer.spec.up, linear._layer.up, bias)
-    options = CallSpec(out_dtype=dtype, precision=linear.precision)
-    result = dispatch.dense(Layer(LayerSpec((spec,)), (packed,)), x, x_scale, None, options)
+        bias = reshaped("bias", check_tensor("bias", bias, FLOATS, x.device), rows).contiguous()
+    weight, w_scale = weight.contiguous(), w_scale.float().contiguous()
+    if rows % WIDTH_STEP or depth % WIDTH_STEP:  # kernels need multiples of 32, so this call pads a copy
+        if shuffled:
+            weight, shuffled = layouts.untiled(weight[None], layouts.TILE_BYTES).reshape(rows, -1), False
+        x, weight = _padded(x, 1), _padded(_padded(weight[:, :depth], 1), 0)
+        w_scale, bias = w_scale if blocks else _padded(w_scale, 0), bias if bias is None else _padded(bias, 0)
+    spec = _spec_of(signature_of((weight, w_scale, bias)), blocks, shuffled, x.shape[1])
+    stack = strided.lend(spec.up, weight[None], w_scale[None], bias if bias is None else bias[None])
+    result = dispatch.dense(
+        Layer(spec, (stack,)), x, x_scale, None, CallSpec(out_dtype=dtype, precision="a8")
+    )
     return result[:, :rows].clone(memory_format=torch.contiguous_format) if rows % WIDTH_STEP else result
 
 
@@ -167,18 +181,20 @@ def _column_major(x_scale: torch.Tensor, tokens: int, groups: int) -> torch.Tens
     return x_scale.as_strided((tokens, groups), (1, tokens))
 
 
-def _plain(
-    weight: torch.Tensor, scale: torch.Tensor, blocks: bool, shuffled: bool, depth: int
-) -> dict[str, Any]:
-    """Pads N and K with zeros to the multiples of 32 that `LinearWeight` needs."""
-    codes, scale, rows = layouts.as_bytes(weight.detach()), scale.detach(), len(weight)
+def _padded(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    padding = (0, 0) * (tensor.dim() - 1 - axis) + (0, -tensor.shape[axis] % WIDTH_STEP)
+    return F.pad(tensor.view(torch.uint8) if tensor.dtype in FP8 else tensor, padding).view(tensor.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec_of(signature: tuple[Any, ...], blocks: bool, shuffled: bool, depth: int) -> LayerSpec:
+    weight, scale, bias = on_meta(signature)
+    check_width("WQ", "N =", len(weight))
+    check_width("WQ", "K =", depth)
+    format, codes = FORMATS["fp8_block" if blocks else "fp8_channel"], weight[None, None]
     if shuffled:
-        check_multiples("WQ", weight, layouts.TILE_ROWS, layouts.TILE_BYTES)
-        codes = layouts.untile(codes)
-    codes = F.pad(codes[:, :depth], (0, -depth % WIDTH_STEP, 0, -rows % WIDTH_STEP)).view(weight.dtype)
-    if blocks:
-        scale = reshaped("w_scale", scale, -(-rows // DEFAULT_BLOCK), depth // DEFAULT_BLOCK)
-    else:
-        scale = scale.reshape(1).expand(rows) if scale.numel() == 1 else reshaped("w_scale", scale, rows)
-        scale = F.pad(scale, (0, -rows % WIDTH_STEP), value=1)
-    return {"weight": codes, "weight_scale": scale, "format": "fp8_block" if blocks else "fp8_channel"}
+        codes = layouts.untiled(weight[None], layouts.TILE_BYTES)[..., : depth // layouts.TILE_BYTES, :]
+    scale, bias = (each if each is None else each.view(1, 1, len(each), -1) for each in (scale, bias))
+    spec = strided.spec_of(format, codes, scale, bias, format.group)
+    # A plain matrix already lies as a `LinearWeight` does, so all kernels for those read it.
+    return LayerSpec((spec if shuffled else replace(spec, layout=row_major.NAME, addressing=None),))

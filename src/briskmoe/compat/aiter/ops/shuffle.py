@@ -21,10 +21,7 @@ _E8M0_ONE = 0x7F
 _BYTES = (torch.int8, torch.uint8)
 _WEIGHTS = (*FLOATS, *FP8, *_BYTES, torch.float4_e2m1fn_x2, torch.int32, torch.uint32)
 
-# The functions below leave inference mode, where tensors have no version counter for the cache to watch.
 
-
-@torch.inference_mode(False)
 def shuffle_weight(
     x: torch.Tensor,
     layout: tuple[int, int] = (16, 16),
@@ -60,7 +57,6 @@ def shuffle_weight_a16w4(src: torch.Tensor, NLane: int, gate_up: bool) -> torch.
     return shuffle_weight(src, is_guinterleave=True, gate_up=gate_up)
 
 
-@torch.inference_mode(False)
 def shuffle_scale(
     src: torch.Tensor | None,
     experts_cnt: int | None = None,
@@ -89,7 +85,6 @@ def shuffle_scale_a16w4(src: torch.Tensor | None, experts_cnt: int, gate_up: boo
     return shuffle_scale(src, experts_cnt, is_guinterleave=True, gate_up=gate_up)
 
 
-@torch.inference_mode(False)
 def interleave_gate_up_rows(w: torch.Tensor) -> torch.Tensor:
     """Alternates the gate rows of `[E, 2I, ...]` weights, scales or biases with the up rows, one by one."""
     check_tensor("w", w, (*_WEIGHTS, torch.float8_e8m0fnu))
@@ -99,7 +94,6 @@ def interleave_gate_up_rows(w: torch.Tensor) -> torch.Tensor:
     return halves.transpose(1, 2).contiguous().view(w.dtype).view(w.shape)
 
 
-@torch.inference_mode(False)
 def pack_int8_to_packed_int4(x_shuf_i8: torch.Tensor) -> torch.Tensor:
     """Packs shuffled INT4 values, one to an int8, into flat int8."""
     flat = layouts.as_bytes(check_tensor("x_shuf_i8", x_shuf_i8, (torch.int8,))).flatten()
@@ -107,7 +101,6 @@ def pack_int8_to_packed_int4(x_shuf_i8: torch.Tensor) -> torch.Tensor:
     return layouts.order_nibbles(flat, layouts.BYTE_ORDER).view(torch.int8)
 
 
-@torch.inference_mode(False)
 def shuffle_scale_for_int4(scale: torch.Tensor, group_size: int = 32) -> torch.Tensor:
     """Pairs the groups of bf16 scales `[E, K/32, N]`, giving `[E, K/64, N, 2]`. Float32 passes through."""
     check_tensor("scale", scale, (torch.bfloat16, torch.float32))
