@@ -27,13 +27,13 @@ from briskmoe.cli.shape_options import (
     whole_number,
 )
 from briskmoe.integrations.engines import self_check
+from briskmoe.integrations.engines.prebuilding import PADDINGS, engine_routers, self_check_shape
 from briskmoe.integrations.engines.routing import MOST_TOKENS
 from briskmoe.plans import tables
 from briskmoe.plans.shape import BLOCK, MOE, Shape
 from briskmoe.plans.table_file import NotATableError
 from briskmoe.specs import ARCHITECTURES, BUCKETS, RoutingRule, bucket_of
 from briskmoe.tools.calls import RouterOptions, router_launches, router_options
-from briskmoe.tools.engine_calls import PADDINGS, engine_routers, self_check_shape
 from briskmoe.tools.prebuild import Contents, build
 from briskmoe.tools.synthetic import call_of
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS

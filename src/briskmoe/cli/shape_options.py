@@ -11,9 +11,9 @@ from briskmoe.checkpoints.shapes import read_shapes
 from briskmoe.checks.arguments import MAX_WIDTH
 from briskmoe.formats.format import PRECISIONS
 from briskmoe.formats.registry import FORMATS
+from briskmoe.integrations.engines.prebuilding import engine_shapes
 from briskmoe.plans.shape import BLOCK, INVARIANT, MOE, Shape
 from briskmoe.specs import BATCHED, BUCKETS, bucket_of
-from briskmoe.tools.engine_calls import engine_shapes
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS, ShapeList, read_shape_list
 

@@ -28,7 +28,8 @@ _widths = gluon.constexpr_function(limits.prefill_widths)
 
 
 class PrefillGemm:
-    PERMUTED, HAS_L2_HINTS = ("a4",), False
+    PERMUTED: tuple[str, ...] = ("a4",)
+    HAS_L2_HINTS = False
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"

@@ -25,7 +25,8 @@ _PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 
 
 class GroupedGemm:
-    PERMUTED, HAS_L2_HINTS = ("a16", "a8"), True
+    PERMUTED: tuple[str, ...] = "a16", "a8"
+    HAS_L2_HINTS = True
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"
