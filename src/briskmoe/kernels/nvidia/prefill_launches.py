@@ -1,9 +1,8 @@
 """The launches of a long batch, in order, around any grouped GEMM that reads fragments."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -18,13 +17,16 @@ from briskmoe.specs import CallSpec, Feature, Gemm, LayerSpec, Plan, Target, gem
 
 
 class GroupedGemm(Protocol):
-    PERMUTED: tuple[str, ...]  # the precisions at which it reads activations in the order of its MMAs
-    HAS_L2_HINTS: bool
+    PERMUTED: ClassVar[tuple[str, ...]]  # the precisions at which it reads activations in its MMAs' order
+    HAS_L2_HINTS: ClassVar[bool]
 
-    def __call__(self, gemm: Gemm, target: Target) -> Callable[..., None]: ...
+    def __init__(self, gemm: Gemm, target: Target) -> None: ...
+    def __call__(self, *operands: Any, **options: Any) -> None: ...
 
 
-def _gemms(kind: GroupedGemm, spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> list[Gemm]:
+def _gemms(
+    kind: type[GroupedGemm], spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> list[Gemm]:
     up, down = (
         replace(each, is_block_scaled=_is_block_scaled(each, target))
         for each in gemms_of(spec, call, plan, target)
@@ -37,11 +39,13 @@ def _is_block_scaled(gemm: Gemm, target: Target) -> bool:
     return target.has(Feature.SCALED_MMA) and gemm.precision != "a16" and has_groups
 
 
-def _reads_input_as_it_is(kind: GroupedGemm, call: CallSpec, plan: Plan) -> bool:
+def _reads_input_as_it_is(kind: type[GroupedGemm], call: CallSpec, plan: Plan) -> bool:
     return call.x_dtype == torch.bfloat16 and plan.up.precision == "a16" and "a16" not in kind.PERMUTED
 
 
-def sorted_batch(kind: GroupedGemm, spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:
+def sorted_batch(
+    kind: type[GroupedGemm], spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
+) -> Launcher:
     count = slabs.slab_count(spec, call, plan)
     width, inter = spec.down.rows // count, spec.up.outputs
     up_gemm, down_gemm = _gemms(kind, spec, call, plan, target)
@@ -81,7 +85,7 @@ def sorted_batch(kind: GroupedGemm, spec: LayerSpec, call: CallSpec, plan: Plan,
     return in_chunks(run, call, bytes_per_token(spec, call, plan, count))
 
 
-def batched(kind: GroupedGemm, spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:
+def batched(kind: type[GroupedGemm], spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:
     """Every row keeps its place, so the down GEMM writes the output itself."""
     up, down = (
         kind(replace(each, weighted=False), target) for each in _gemms(kind, spec, call, plan, target)

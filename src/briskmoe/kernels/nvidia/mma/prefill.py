@@ -5,6 +5,7 @@ tokens, would leave room for too few warps on an SM.
 """
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from triton.experimental import gluon
@@ -28,8 +29,8 @@ _widths = gluon.constexpr_function(limits.prefill_widths)
 
 
 class PrefillGemm:
-    PERMUTED: tuple[str, ...] = ("a4",)
-    HAS_L2_HINTS = False
+    PERMUTED: ClassVar[tuple[str, ...]] = ("a4",)
+    HAS_L2_HINTS: ClassVar[bool] = False
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"

@@ -1,6 +1,7 @@
 """The grouped GEMM: one persistent program on each SM, with a producer and two consumers."""
 
 from functools import partial
+from typing import ClassVar
 
 import torch
 from triton.experimental import gluon
@@ -25,8 +26,8 @@ _PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 
 
 class GroupedGemm:
-    PERMUTED: tuple[str, ...] = "a16", "a8"
-    HAS_L2_HINTS = True
+    PERMUTED: ClassVar[tuple[str, ...]] = "a16", "a8"
+    HAS_L2_HINTS: ClassVar[bool] = True
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"
