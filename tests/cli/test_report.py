@@ -104,6 +104,15 @@ def test_an_error_of_aiters_is_reported(card, tmp_path, monkeypatch):
     assert status == 0 and f"## Failed: {PRESET}-aiter" in text and "no such kernel" in text
 
 
+def test_the_report_names_no_folder(card, tmp_path, monkeypatch):
+    def fail(job):
+        raise OSError('"/home/Ada Byron/secret/a.py", /srv/secret/b.so, /home/Ada Byron: mma.direct/a16/a16')
+
+    monkeypatch.setenv("HOME", "/home/Ada Byron")
+    monkeypatch.setattr(aiter, "fused_moe", fail)
+    assert '"…/a.py", …/b.so, …: mma.direct/a16/a16' in written(tmp_path)[1]
+
+
 def test_an_earlier_report_is_not_overwritten(card, tmp_path, capsys):
     (tmp_path / "report.md").write_text("earlier")
     assert written(tmp_path) == (2, "earlier")

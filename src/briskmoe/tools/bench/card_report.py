@@ -1,5 +1,7 @@
 """What `briskmoe report` found on a card, as Markdown."""
 
+import os
+import re
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,8 +42,10 @@ class CardReport:
 
 
 def _quoted(lines: list[str]) -> str:
-    """Indented, so that nothing in a log is read as Markdown."""
-    return textwrap.indent("\n".join(lines), "    ")
+    """Indented, so that nothing is read as Markdown, and without folders, which name people and projects."""
+    home, folder = re.escape(os.path.expanduser("~")), r"""/[^\s/"']+(?=/)"""
+    text = re.sub(rf"(?<![\w.])(?:{home}\b|{folder})(?:{folder})*", "…", "\n".join(lines))
+    return textwrap.indent(text, "    ")
 
 
 def _table(columns: dict[str, dict[int, Row]]) -> str:
