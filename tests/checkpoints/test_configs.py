@@ -251,10 +251,21 @@ def test_the_caller_names_an_unknown_familys_activation(tmp_path, capsys):
     assert (main(info), main([*info, "--activation", "gelu"])) == (2, 0)
 
 
-def test_zayas_first_configs_count_gate_and_up_in_one_width(tmp_path):
-    config = {"model_type": "zaya", "hidden_size": 2048, "ffn_hidden_size": 4096, "num_hidden_layers": 4}
-    shapes = configured(tmp_path, config | {"num_experts": 16, "moe_router_topk": 1})
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"ffn_hidden_size": 4096, "num_hidden_layers": 4, "num_experts": 16, "moe_router_topk": 1},
+        {"ffn_hidden_size_list": [0, 4096, 0, 4096], "zaya_layers": ["a", 16, "a", 16]},
+    ],
+)
+def test_zayas_first_configs_count_gate_and_up_in_one_width(tmp_path, settings):
+    shapes = configured(tmp_path, {"model_type": "zaya", "hidden_size": 2048} | settings)
     assert shapes == [Shape("unquantized", 2048, 2048, 16, 1)]
+
+
+def test_nemotron_shortcuts_soft_clamp_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="activation_clamp_value"):
+        configured(tmp_path, DEEPSEEK | {"model_type": "nemotron4_text", "activation_clamp_value": 20.0})
 
 
 def test_info_explains_each_layer_and_shard(tmp_path, capsys):
@@ -275,7 +286,7 @@ def assert_names_what_loads(folder, tmp_path, tp=1):
     shards = (Experts.from_checkpoint(folder, 0, tp_rank=rank, tp_size=tp) for rank in range(tp))
     loaded = {(experts._layer.spec, experts.precision) for experts in shards}
     for shapes in (read_shapes(each, tp=tp) for each in (folder, alone)):
-        assert {(meta_layer(shape, "sm_89").spec, shape.precision) for shape in shapes} == loaded, folder
+        assert {(meta_layer(shape, None).spec, shape.precision) for shape in shapes} == loaded, folder
 
 
 def test_other_makers_configs_name_the_layers_that_load(test_data, tmp_path):

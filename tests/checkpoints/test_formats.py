@@ -137,6 +137,17 @@ def test_sglangs_int8(tmp_path, method):
     assert_exact(written.save(tmp_path), written)
 
 
+def test_vllms_int8_by_group(tmp_path):
+    tensors, values = {}, {}
+    for name, matrix in writers.float_matrices().items():
+        codes = torch.randint(-128, 128, matrix.shape, dtype=torch.int8)
+        scale = torch.rand(len(matrix), matrix.shape[1] // 32)
+        tensors |= {f"{name}.weight": codes, f"{name}.weight_scale": scale}
+        values[name] = codes * scale.repeat_interleave(32, 1)
+    written = writers.written_from(tensors, {"quant_algo": "INT8_PB_WO", "group_size": 32}, values)
+    assert_exact(written.save(tmp_path), written)
+
+
 def test_mistrals_own_files(tmp_path):
     written = writers.block_fp8()
     renames = {"model.": "", "mlp.": "", "weight_scale_inv": "qscale_weight"}
@@ -320,6 +331,10 @@ def test_a_saved_layer_computes_what_the_model_does(tmp_path, family, original_n
         (
             {"model_type": "git", "architectures": ["Grok1ForCausalLM"], "hidden_act": None},
             Activation("gelu"),
+        ),
+        *(
+            ({"model_type": None, "architectures": [name], "hidden_act": None}, Activation("silu"))
+            for name in ("QuantMixtralForCausalLM", "LingV3ForCausalLMDSparkMLA")
         ),
         ({"model_type": "exaone_moe", "swiglu_limits": [7.0]}, Activation("silu", 7)),
         ({"model_type": "gigachat3_5", "swiglu_limit": 5}, Activation("swiglustep", 5)),

@@ -30,7 +30,7 @@ SCHEMES = {
 }
 FOLDERS = [
     folder.name
-    for maker in ("autoround", "gptqmodel", "llmcompressor", "modelopt", "quark")
+    for maker in ("autoround", "gptqmodel", "llmcompressor", "modelopt", "quark", "transformers")
     for folder in sorted(writers.MAKERS.glob(f"{maker}_*"))
     if folder.name != "gptqmodel_v2"  # its packer's alone
 ]

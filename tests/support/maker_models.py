@@ -6,6 +6,7 @@ import sys
 import tempfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -44,6 +45,16 @@ def save_with_tokenizer(made, folder):
         tokenizer_object=words, pad_token="0", eos_token="1"
     ).save_pretrained(folder)
     return str(folder)
+
+
+def in_fp8(made, folder, **options):
+    """transformers asks for a GPU, which only its forward pass needs."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    config = transformers.FineGrainedFP8Config(**options)
+    made.save_pretrained(folder)
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return type(made).from_pretrained(folder, quantization_config=config)
 
 
 def write_all(maker, recipes, quantize):

@@ -1,6 +1,6 @@
 """What the modelling code of a family decides, where config.json is silent or says otherwise.
 
-The facts are those of transformers 5.27, vLLM 0.35 and SGLang 1.0.
+The facts are those of transformers 5.27, vLLM 0.36 and SGLang 1.0.
 """
 
 import re
@@ -28,7 +28,8 @@ class Family:
 
 def _megatron_zaya(settings: Settings) -> Settings:
     """Attention and experts take turns, and the width counts gate and up."""
-    if settings.get("moe_intermediate_size") or not (width := count(settings, "ffn_hidden_size")):
+    width = count(settings, "ffn_hidden_size_list", "ffn_hidden_size", position=1)
+    if settings.get("moe_intermediate_size") or not width:
         return {}
     return {"moe_intermediate_size": width // 2, "expert_layer_period": 2, "expert_layer_offset": 1}
 
@@ -45,10 +46,10 @@ _FEED_FORWARD = ("feed_forward.experts",)
 _FAMILIES = {
     "afmoe aliceai axk1 axk2 bailing beam deepseekforcausallm deepseekocr deepseekv2 deepseekv3 deepseekvl "
     "dots1 dots3 dotsvlm ernie45 flint glm4 glmmoedsa hyv3 inklingfor inklingmm inklingmodel inklingtext "
-    "interns1 interns2 k2horizon kimik2 kimilinear kimivl kolibri1 laguna laramini llada2 longcatflash "
-    "mellum mimov2 minicpm mingv3 pangu param2moe qwen2moe qwen3 qwen4 sarvam sdarmoe solaropen "
-    "unlimitedocr xing4 xllm xverse": Family(),
-    "cohere2moe flexolmo granitemoe minimax mixtral olmoe phimoe": Family(fixed=_ONE_WIDTH),
+    "interns1 interns2 k2horizon kimik2 kimilinear kimivl kolibri1 laguna laramini lingv3 llada2 "
+    "longcatflash mellum mimov2 minicpm mingv3 pangu param2moe qwen2moe qwen3 qwen4 sarvam sdarmoe "
+    "solaropen unlimitedocr xing4 xllm xverse": Family(),
+    "cohere2moe flexolmo granitemoe minimax mixtral olmoe phimoe quantmixtral": Family(fixed=_ONE_WIDTH),
     "aria": Family(fixed=_SILU | _ONE_WIDTH, transposed=True),
     "dbrx": Family(blocks=("ffn.experts", "ffn.experts.mlp")),
     "deepseekv4 deepseekref": Family(_CLAMPED, blocks=("ffn.experts", "mlp.experts")),
@@ -82,7 +83,11 @@ _FAMILIES = {
     "nomicbert": Family(refusal="share one bias that follows their sum"),
     "openaiprivacyfilter": Family(fixed=_SWIGLU | _ONE_WIDTH, has_bias=True),
     "step": Family(fixed=_SILU, blocks=("moe", "moe.experts", "mlp.experts")),
-    "zaya": Family(derived=_megatron_zaya, blocks=("mlp.experts", "zaya_block.experts.local_experts")),
+    "zaya": Family(
+        {"num_experts": 16, "moe_router_topk": 1},
+        derived=_megatron_zaya,
+        blocks=("mlp.experts", "zaya_block.experts.local_experts"),
+    ),
 }
 _BY_START = {start: family for starts, family in _FAMILIES.items() for start in starts.split()}
 

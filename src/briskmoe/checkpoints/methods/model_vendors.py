@@ -14,7 +14,11 @@ def read_fp8(settings: Settings, module: Module) -> Scheme:
     # GPTQModel borrows this method's name, but its weight_scale_inv really is an inverse.
     divides = settings.get("weight_scale_semantics") == "inverse"
     if (block := settings.get("weight_block_size")) is not None:
-        return block_scheme("weight_block_size", block, static_scales=is_static, scale_divides=divides)
+        # DeepSeek-V3 stores UE8M0 scales as floats. transformers stores bytes, and adds "dequantize".
+        dtype = "uint8" if settings.get("scale_fmt") == "ue8m0" and "dequantize" in settings else ""
+        return block_scheme(
+            "weight_block_size", block, static_scales=is_static, scale_divides=divides, scale_dtype=dtype
+        )
     format = "fp8_channel" if settings.get("weight_scale_method") == "row" else "fp8_tensor"
     return Scheme(format, static_scales=is_static, scale_divides=divides)
 
