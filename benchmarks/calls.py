@@ -1,4 +1,4 @@
-"""Time moe_block, batched_moe, batch invariance and a call's host time, each beside what it is judged by."""
+"""Time other calls than a plain fused_moe, each beside what it is judged by."""
 
 import argparse
 import functools
@@ -10,6 +10,10 @@ import torch
 import triton
 
 import briskmoe
+from briskmoe.calls.borrowing import borrowed_moe
+from briskmoe.plans.shape import Shape
+from briskmoe.tools.bench.job import Job
+from briskmoe.tools.bench.peers import aiter
 from briskmoe.tools.bench.report import markdown
 from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.timing import calls_per_round, measure_ceilings, time_calls
@@ -23,6 +27,13 @@ BLOCKS = {  # the layer, its router's options, and whether the shared expert has
 }
 DEEPSEEK_EP8, CAPACITY = PRESETS["dsv3-ep8"][0], 1024
 INVARIANT_TOKENS = 1, 8, 32, 128, 512, 2048, 8192
+BORROWED = {
+    "transformers, bf16": PRESETS["qwen3-bf16"][0],
+    "transformers, block FP8": PRESETS["dsv3-fp8block"][0],
+    "AITER, `-q 2`": PRESETS["qwen3.5-fp8"][0],
+    "AITER, `-q 7`": Shape("mxfp4", 4096, 128, 512, 10, "a8", bias_dtype="float32"),
+}
+BORROWED_TOKENS = 1, 2, 4, 8, 16, 32, 128, 512, 2048, 8192
 HOST_CALLS, HOST_ROUNDS = 50, 41  # few enough calls at once that the launch queue never fills
 DEVICE = "cuda"
 
@@ -133,6 +144,24 @@ def options(ceilings):
         yield tokens, *(f"{each:.2f}" for each in (statistics.geometric_mean(found), *found))
 
 
+def borrowed_call(job, order):
+    if order.startswith("AITER"):
+        (run,) = aiter.fused_moe(job, "briskmoe.compat.aiter")(1)
+        return lambda x, weights, ids: run(x, None, weights, ids)
+    options = dict(format=job.shape.format, interleaved=False, weight_on_input=False, activation='["silu"]')
+    return functools.partial(borrowed_moe, given=job.tensors | options)
+
+
+def in_place(ceilings):
+    """Time on the caller's own weights over time on packed ones."""
+    yield "Tokens", *BORROWED_TOKENS
+    for order, shape in BORROWED.items():
+        experts = random_weights(shape, DEVICE)
+        runs = [layer_call(experts), borrowed_call(Job(shape, experts), order)]
+        times = (timed(runs, batches_of(shape, tokens)) for tokens in BORROWED_TOKENS)
+        yield order, *(f"{borrowed / packed:.2f}" for packed, borrowed in times)
+
+
 def host(ceilings):
     """The host's time for a call of one token outside a CUDA graph."""
     yield "Call", "Host time"
@@ -147,7 +176,7 @@ def host(ceilings):
 
 
 def main():
-    tables = {each.__name__: each for each in (block, batched, options, host)}
+    tables = {each.__name__: each for each in (block, batched, options, in_place, host)}
     tables["deep_gemm"] = functools.partial(batched, with_deep_gemm=True)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)

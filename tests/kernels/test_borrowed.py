@@ -4,12 +4,14 @@ import json
 from dataclasses import astuple
 
 import pytest
+import torch
 
 from briskmoe.calls import borrowing, dispatch
-from briskmoe.specs import PATHS
+from briskmoe.kernels.operands import Layer
+from briskmoe.specs import PATHS, LayerSpec
 from support.layers import random_inputs, random_model
 from support.oracles import oracle
-from support.rig import DEVICE, MAIN, Rig, case
+from support.rig import DEVICE, MAIN, NEEDS_MMA, Rig, case, shuffled
 
 
 def interleaved(rows):
@@ -37,9 +39,9 @@ CASES = [
 ]
 
 
-def lent(storage, order, gate, device):
+def lent(storage, order, gate, device, sizes=(160, 96)):
     """A model, and `borrowed_moe`'s arguments for it."""
-    model = random_model(storage.replace("float32", "bf16"), 3, 160, 96, gated=gate != "ungated", biases=True)
+    model = random_model(storage.replace("float32", "bf16"), 3, *sizes, gated=gate != "ungated", biases=True)
     given = {"format": model.up.format.name, "block_size": model.up.block or None, "weight_on_input": False}
     given |= {"interleaved": gate == "interleaved", "activation": json.dumps(astuple(model.activation))}
     for name, stack, bias in ("w1", model.up, model.up_bias), ("w2", model.down, model.down_bias):
@@ -64,9 +66,58 @@ def test_on_the_cpu(storage, order, gate):
     [case(MAIN, *each, PATHS[-1 - at % 3]) for at, each in enumerate(CASES)],
 )
 def test_in_kernels(backend, storage, order, gate, path, monkeypatch):
-    model, given = lent(storage, order, gate, DEVICE)
-    rig, inputs = Rig(backend, model), random_inputs(model, 9, top_k=2)
-    monkeypatch.setattr(dispatch, "moe", lambda layer, *call: layer)
-    rig.layer = borrowing.borrowed_moe(*inputs.to(DEVICE)[:3], given)
-    rig.spec = rig.layer.spec
+    rig = borrowing_rig(*lent(storage, order, gate, DEVICE), monkeypatch)
+    inputs = random_inputs(rig.model, 9, top_k=2)
     rig.check(inputs, rig.plan(inputs, path))
+
+
+def borrowing_rig(model, given, monkeypatch):
+    rig = Rig(MAIN, model)
+    monkeypatch.setattr(dispatch, "moe", lambda layer, *call: layer)
+    rig.layer = borrowing.borrowed_moe(*random_inputs(model, 1, top_k=1).to(DEVICE)[:3], given)
+    rig.spec = rig.layer.spec
+    return rig
+
+
+def check_every_schedule(rig, dtype=torch.bfloat16):
+    narrow, wide = ("direct", "small_batch_summed"), ("small_batch", "streamed")
+    for tokens, schedules in (2, narrow), (19, wide), (110, ["prefill"]):
+        inputs = random_inputs(rig.model, tokens, top_k=2, dtype=dtype)
+        for name in schedules:
+            rig.check(inputs, next(plan for plan in rig.plans(inputs) if plan.schedule == f"mma.{name}"))
+
+
+@pytest.mark.gpu
+@NEEDS_MMA
+@pytest.mark.parametrize(
+    ("storage", "order", "gate"),
+    [
+        ("bf16", "rows", "halves"),
+        ("fp16", "sliced", "ungated"),
+        ("fp8_tensor", "sliced", "interleaved"),
+        ("fp8_block", "rows", "halves"),
+        ("mxfp4", "rows", "interleaved"),
+    ],
+)
+def test_strided_weights_in_the_mma_kernels(storage, order, gate, monkeypatch):
+    rig = borrowing_rig(*lent(storage, order, gate, DEVICE, (416, 160)), monkeypatch)
+    check_every_schedule(rig, torch.float16 if storage == "fp16" else torch.bfloat16)
+
+
+@pytest.mark.gpu
+@NEEDS_MMA
+@pytest.mark.parametrize(
+    ("storage", "sizes", "is_interleaved"),
+    [
+        ("fp8_channel_fnuz", (416, 160), False),
+        ("fp8_block", (384, 256), False),
+        ("mxfp4", (416, 160), False),
+        ("mxfp4", (512, 256), True),
+    ],
+)
+def test_shuffled_weights_in_the_mma_kernels(storage, sizes, is_interleaved):
+    rig = Rig(MAIN, random_model(storage, 3, *sizes, biases=True))
+    specs, stacks = shuffled(rig.model, is_interleaved)
+    rig.spec = LayerSpec(specs)
+    rig.layer = Layer(rig.spec, stacks)
+    check_every_schedule(rig)

@@ -27,7 +27,7 @@ _WITH_BIASES = (6, 7)
 _FORCED_ACTIVATION = {6: "swiglu", 8: "silu"}
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _WITHOUT_EFFECT = {
-    "preshuffle": "-p changes nothing: weights are repacked once, whichever layout they come in",
+    "preshuffle": "-p changes nothing: this times packed weights, and benchmarks/calls.py the drop-in",
     "padding": "-hip changes nothing: padding is multiplied like other weights, so give -dim without it",
     "ref_dtype": "--ref-dtype changes nothing: the reference is always float32",
 }

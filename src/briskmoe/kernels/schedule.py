@@ -18,6 +18,7 @@ class Schedule:
     layers: tuple[str, ...] = (MOE,)
     has_atomic_sums: bool = False
 
+    why_not_weights: Callable[[LayerSpec], str | None] = lambda layer: None  # in one of its layouts
     # Hard limits only. Users' tables may name any plan that passes, so these can only widen.
     why_not: Callable[[LayerSpec, CallSpec, Plan, Target], str | None]
     # The stages of the plans that are worth ranking. Of equal costs, the first leads.
@@ -38,4 +39,4 @@ class Schedule:
             return f"{target.arch} lacks the instructions of {self.name}"
         if layer.up.layout not in self.layouts:
             return f"the weights are packed as {layer.up.layout}, which {self.name} does not read"
-        return None
+        return self.why_not_weights(layer)

@@ -95,9 +95,13 @@ class StackSpec:
         return self.format.bits
 
     @property
+    def is_borrowed(self) -> bool:
+        return self.addressing is not None
+
+    @property
     def must_scale_weights(self) -> bool:
-        """Whether scaling a 32-column sum would not do: groups are shorter, or have zero points."""
-        return self.zero_points or 0 < self.group < 32
+        """Whether scaling an MMA's sum would not do: it mixes several groups, or they have zero points."""
+        return self.zero_points or 0 < self.group < 32 or (self.is_borrowed and self.group > 0)
 
     @property
     def fp8(self) -> torch.dtype:

@@ -22,7 +22,7 @@ SCHEDULES = [
     Schedule(
         name=f"cdna.{path}",
         path=path,
-        layouts=(mfma.NAME, strided.SHUFFLED, strided.STRIDED),
+        layouts=(mfma.NAME, *strided.NAMES),
         features=Feature.MFMA,
         has_atomic_sums=path == GROUPED,
         why_not=_why_not,

@@ -14,7 +14,7 @@ from briskmoe.formats.format import Format
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.specs import Addressing, Axis, StackSpec, Strides, dtype_name
 
-STRIDED, SHUFFLED = "strided", "shuffled"
+NAMES = STRIDED, SHUFFLED = "strided", "shuffled"
 
 
 def spec_of(

@@ -13,6 +13,8 @@ from briskmoe.specs import StackSpec
 _LARGEST_EXPONENT = gl.constexpr(fragments.LARGEST_EXPONENT)
 _LOWEST_FOLDED = gl.constexpr(fragments.LARGEST_EXPONENT - fragments.FP8_SPAN)
 _INTEGER_SHORTFALL = gl.constexpr(fragments.INTEGER_SHORTFALL)
+# Borrowed scales have any size, so their weights stay this much too small. Scales of 2^42 give NaN.
+_BORROWED_SHORTFALL = gl.constexpr(40)
 scale_words = gluon.constexpr_function(fragments.scale_words)
 
 
@@ -20,6 +22,8 @@ scale_words = gluon.constexpr_function(fragments.scale_words)
 def result_factor(stack: StackSpec, precision: str) -> float:
     """Undoes the power of two by which `to_bf16` or `to_fp8` gives weights too large."""
     encoding = 0.5 if stack.element == "e4m3fnuz" else 1.0
+    if stack.is_borrowed and stack.group:
+        return encoding * 2.0**_BORROWED_SHORTFALL.value
     if stack.format.has_global_scale:
         return 2.0**-8 if precision == "a4" else 2.0**8  # at a4, it is the tokens' scales that are too large
     if stack.element == "e2m1":
@@ -80,7 +84,9 @@ def _scale_half(stack: StackSpec, group: int, half: int) -> int:
 def _scale_pair(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tensor:
     """Two bf16. One scales the group and makes up its shortfall; the other may be another group's."""
     INDEX: gl.constexpr = _scale_index(STACK, GROUP, HALF)
-    if STACK.format.has_blocks:
+    if STACK.is_borrowed:
+        pair = ptx.pair_of(late_scale(scales[HALF]) * 2.0 ** (_shortfall(STACK) - _BORROWED_SHORTFALL))
+    elif STACK.format.has_blocks:
         pair = ptx.pair_of(scales[HALF].to(gl.float32, bitcast=True) * 2.0**120)
     elif STACK.scale_dtype == "uint8":
         pair = ptx.byte_of(scales[HALF], GROUP, 128)
@@ -138,7 +144,7 @@ def widen(words: gl.tuple, HALF: gl.constexpr, STACK: gl.constexpr) -> gl.tuple:
         elif STACK.format.is_integer:
             pair = _scale_integers(_code_pair(words, j, HALF, STACK), j, 0x3F803F80, 0, STACK)
         elif STACK.bits == 8:
-            if STACK.layout == "rows":
+            if STACK.layout != "fragments":
                 pair = ptx.pick_bytes(words[j // 2 * 2 + HALF], 0, 0x9180 + 0x2222 * (j % 2))
             else:
                 pair = ptx.pick_bytes(words[HALF], words[2 + HALF], 0xC480 + 0x1111 * j)

@@ -7,6 +7,7 @@ from briskmoe.kernels.nvidia.dequantize import result_factor
 from briskmoe.kernels.nvidia.work_tile import WorkTile
 from briskmoe.kernels.operands import PackedStack
 from briskmoe.kernels.ops.activation import activate
+from briskmoe.kernels.ops.addressing import offset_of_term
 from briskmoe.specs import Gemm
 
 
@@ -64,7 +65,7 @@ def _with_bias(
 ) -> gl.tensor:
     if stack.bias is not None:
         row = given_row(first_row + gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout)), G)
-        results += gl.load(stack.bias + expert * G.stack.rows + row).to(gl.float32)[None, :]
+        results += gl.load(stack.bias + offset_of_term(expert, row, "bias", G)).to(gl.float32)[None, :]
     return results
 
 

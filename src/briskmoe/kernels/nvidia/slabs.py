@@ -20,7 +20,11 @@ def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     blocks, rest = divmod(spec.down.rows, plan.down.tile.block_n)
     weights = sum(each.experts * each.rows * each.columns * each.bits // 8 for each in spec.stacks)
     intermediate = call.top_k * spec.down.columns * (2 if plan.down.precision == "a16" else 1)
-    counts = [1] if rest else [count for count in range(1, blocks + 1) if blocks % count == 0]
+    counts = (
+        [1]
+        if rest or spec.down.is_borrowed
+        else [count for count in range(1, blocks + 1) if blocks % count == 0]
+    )
     return min(
         counts,
         key=lambda count: (

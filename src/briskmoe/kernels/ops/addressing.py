@@ -47,3 +47,14 @@ def offset_of_column(column: tl.tensor, TENSOR: tl.constexpr, G: tl.constexpr) -
 @triton.jit
 def row_offsets(expert: tl.tensor, row: tl.tensor, TENSOR: tl.constexpr, G: tl.constexpr) -> tl.tensor:
     return offset_of_expert(expert, TENSOR, G) + offset_of_row(row, TENSOR, G)
+
+
+@triton.jit
+def offset_of_term(expert: tl.tensor, row: tl.tensor, TENSOR: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+    """Of a row's scale or bias, in any layout. `row` counts the gate's rows first."""
+    if G.stack.is_borrowed:
+        OUTPUTS: tl.constexpr = G.stack.outputs
+        offset = row_offsets(expert, row % OUTPUTS * 2 + row // OUTPUTS if G.stack.gated else row, TENSOR, G)
+    else:
+        offset = expert * G.stack.rows + row
+    return offset

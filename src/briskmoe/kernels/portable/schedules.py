@@ -36,7 +36,7 @@ SCHEDULES = [
     Schedule(
         name=f"portable.{path}",
         path=path,
-        layouts=(row_major.NAME, strided.STRIDED, strided.SHUFFLED),
+        layouts=(row_major.NAME, *strided.NAMES),
         features=Feature.NONE,
         layers=(MOE,) if path == DIRECT else (MOE, DENSE),
         has_atomic_sums=True,

@@ -8,10 +8,10 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.checks.sizes import cdiv, round_up
 from briskmoe.kernels.nvidia import ptx
-from briskmoe.kernels.nvidia.mma import main_loop
+from briskmoe.kernels.nvidia.mma import in_place, main_loop
 from briskmoe.kernels.nvidia.mma.expert_tiles import expert_tile, grid_height, usual_tiles
 from briskmoe.kernels.nvidia.mma.limits import registers_needed, sums_in_down_gemm
-from briskmoe.kernels.nvidia.mma.weights import prefetch_rows, row_of, step_count
+from briskmoe.kernels.nvidia.mma.weights import row_of, rows_apart, step_count
 from briskmoe.kernels.operands import WEIGHTS, Order, PackedStack, Routing
 from briskmoe.kernels.ops.activation import activate
 from briskmoe.kernels.ops.slots import await_inputs
@@ -86,11 +86,10 @@ def multiply_tiles(
     """
     place = main_loop.place(row_block, G)
     frags, part, lane = place
-    if (
-        G.role == "dense" and G.dependent
-    ):  # any kernel may come before, so even weights are read after the wait
-        for index in gl.static_range(len(frags)):
-            prefetch_rows(stack, frags[index], part, lane, G)
+    if G.role == "dense" and G.dependent:
+        # Any kernel may come before, so even weights are read after the wait.
+        for index in gl.static_range(0 if G.stack.is_borrowed else len(frags)):
+            in_place.prefetch_rows(stack, row_of(frags[index], lane, 0, G), part, lane, G)
         await_inputs(G.dependent)
     elif G.role == "up" and not G.is_shared:
         if order is None and row_block == 0:
@@ -209,4 +208,8 @@ def _finish(
                 halves = (activate(halves[0], None, G), activate(halves[1], None, G))
             address = out + slot * G.stack.outputs + row_of(frags[index], lane, 0, G)
             for half in gl.static_range(len(halves)):
-                gl.store(address + half, halves[half], (slot >= 0) & (frags[index] < G.stack.rows // 16))
+                gl.store(
+                    address + half * rows_apart(G),
+                    halves[half],
+                    (slot >= 0) & (frags[index] < G.stack.rows // 16),
+                )

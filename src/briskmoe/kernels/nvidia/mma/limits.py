@@ -1,8 +1,9 @@
 """What the `mma.sync` GEMMs can take, and the registers that they need. It imports without Triton."""
 
 from briskmoe.checks.sizes import cdiv, round_up
+from briskmoe.kernels.layouts import fragments as layout
 from briskmoe.kernels.layouts.fragments import STEP, scale_words, steps_of
-from briskmoe.specs import Feature, Plan, StackSpec, Stage, Target, Tile
+from briskmoe.specs import Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile, interpreting
 
 _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load and the next one's first result
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
@@ -11,6 +12,27 @@ PREFILL_BLOCK_MS, TOKEN_STAGES = (16, 32, 64), 2
 
 def sums_in_down_gemm(plan: Plan) -> bool:
     return plan.schedule in ("mma.direct", "mma.small_batch_summed")
+
+
+def run_distance(stack: StackSpec) -> int:
+    """Words from one 16 bytes of an unpacked row to the next, or 0 if it does not lie in such runs."""
+    codes, items = stack.where.codes, 8 if stack.bits == 16 else 16
+    *outer, inner = codes.column.strides
+    if inner != 1 or any(each % items for each in (codes.expert, codes.half, *codes.row.strides, *outer)):
+        return 0
+    return 4 if not outer else 4 * outer[0] // items * (codes.column.sizes[1:] == (items,))
+
+
+def why_not_in_place(layer: LayerSpec) -> str | None:
+    """Of weights in another layout than fragments."""
+    for stack in (each for each in layer.stacks if each.layout != layout.NAME):
+        groups = {"bf16": (0,), "fp16": (0,), "e4m3fn": (0, STEP), "e4m3fnuz": (0, STEP), "e2m1": (32,)}
+        if stack.group not in groups.get(stack.element, ()) or interpreting():
+            return "of unpacked weights it reads 16 bits, MXFP4, and FP8 by tensor, row or block of 128"
+        row_scale = stack.addressing and stack.addressing.row_scale
+        if not run_distance(stack) or (row_scale and row_scale.dtype != "float32"):
+            return "it needs rows in aligned runs of 16 bytes, and their scales in float32"
+    return None
 
 
 def why_not_streamed(stack: StackSpec, stage: Stage, is_summing: bool) -> str | None:
@@ -72,6 +94,8 @@ def resident_programs(tile: Tile, registers: int) -> int:
 
 def prefill_precisions(stack: StackSpec, target: Target) -> list[str]:
     """Those of the prefill GEMM, lowest first."""
+    if stack.is_borrowed:
+        return ["a16"]
     is_scaled = target.has(Feature.SCALED_MMA) and stack.element in ("e2m1", "e4m3fn")
     has_a8 = (is_scaled and stack.format.is_mx) or (stack.folds_to_fp8 and target.has(Feature.FP8_MMA))
     return ["a4"] * (is_scaled and stack.bits == 4) + ["a8"] * has_a8 + ["a16"]

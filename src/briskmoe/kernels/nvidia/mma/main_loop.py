@@ -16,10 +16,12 @@ from briskmoe.kernels.nvidia.dequantize import (
     to_bf16,
     widen,
 )
+from briskmoe.kernels.nvidia.mma.in_place import first_column, paired_like_weights, run_columns
 from briskmoe.kernels.nvidia.mma.instructions import multiply_32_columns
 from briskmoe.kernels.nvidia.mma.weights import WHOLE_STEP, load_weights, row_of
 from briskmoe.kernels.nvidia.registers import index_along, plain, stack_up, take_apart
 from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.ops.addressing import offset_of_term
 from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.specs import Gemm
 
@@ -39,7 +41,7 @@ def is_narrow(gemm: Gemm) -> bool:
 @gluon.constexpr_function
 def _scales_accumulators(gemm: Gemm) -> bool:
     """Whether a step adds terms of one scale to each accumulator, so that weights need no scaling."""
-    return (is_narrow(gemm) and not gemm.stack.must_scale_weights) or gemm.stack.format.has_blocks
+    return (is_narrow(gemm) or gemm.stack.format.has_blocks) and not gemm.stack.must_scale_weights
 
 
 @gluon.constexpr_function
@@ -105,15 +107,24 @@ def choose(condition: gl.tensor, these: gl.tuple, those: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def _load_term(
+    terms: gl.tensor, expert: gl.tensor, row: gl.tensor, NAME: gl.constexpr, G: gl.constexpr
+) -> gl.tensor:
+    return gl.load(terms + offset_of_term(expert, row, NAME, G))
+
+
+@gluon.jit
 def load_row_terms(
     stack: PackedStack, expert: gl.tensor, frags: gl.tuple, lane: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
     """The scale and the bias of each half of each fragment."""
     terms = ()
     for index in gl.static_range(2 * len(frags)):
-        row = expert * G.stack.rows + row_of(frags[index // 2], lane, index % 2, G)
-        scale = 1.0 if stack.row_scale is None else gl.load(stack.row_scale + row)
-        terms += ((scale, 0.0 if stack.bias is None else gl.load(stack.bias + row)),)
+        row = row_of(frags[index // 2], lane, index % 2, G)
+        scale = (
+            _load_term(stack.row_scale, expert, row, "row_scale", G) if stack.row_scale is not None else 1.0
+        )
+        terms += ((scale, _load_term(stack.bias, expert, row, "bias", G) if stack.bias is not None else 0.0),)
     return terms
 
 
@@ -161,13 +172,13 @@ def load_activations(
 
     They are zeros in a step that does not exist.
     """
-    BY_ROWS: gl.constexpr = G.stack.layout == "rows"
-    start = step[0] * 128 + lane % 4 * (16 if BY_ROWS else 8)
+    STACK: gl.constexpr = G.stack
+    start = step[0] * 128 + lane % 4 * run_columns(STACK)
     if is_narrow(G):
-        start += lane // 16 * 64 + lane // 8 % 2 * (8 if BY_ROWS else 32)
+        start += lane // 16 * first_column(STACK, 2) + lane // 8 % 2 * first_column(STACK, 1)
     pairs = ()
     for group in gl.static_range(1 if is_narrow(G) else 4):
-        distance = step[1] * 128 + group // 2 * 64 + group % 2 * (8 if BY_ROWS else 32)
+        distance = step[1] * 128 + first_column(STACK, group)
         address = (source + (row * G.stack.columns + start) + distance).to(gl.pointer_type(gl.int32))
         exists = step[2] & (start + distance < G.stack.columns) if G.stack.columns % 128 else step[2]
         pairs += ptx.load_words(address, exists, 4, False)
@@ -177,6 +188,7 @@ def load_activations(
 @gluon.jit
 def as_operand(pairs: gl.tuple, source: gl.tensor, lane: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """Four bf16 pairs for each group. A narrow tile's lane gives zeros for all groups but its own."""
+    pairs = paired_like_weights(pairs, G)
     if source.dtype.element_ty == gl.float16:
         pairs = [ptx.fp16_pair_to_bf16(pair) for pair in pairs]
     if is_narrow(G):

@@ -20,6 +20,7 @@ from briskmoe.kernels.nvidia.mma.weights import load_weights, step_count
 from briskmoe.kernels.nvidia.registers import index_along, plain, stack_up
 from briskmoe.kernels.nvidia.work_tile import WorkTile, look_up, row_blocks, source_rows
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
+from briskmoe.kernels.ops.addressing import offset_of_term
 from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.gluon_names import barrier, load_gathered
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
@@ -77,7 +78,7 @@ def _copy_scales(
     FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [G.tile.warps], [0])
     if stack.row_scale is not None:
         row = given_row(G.tile.block_n * tile.block + gl.arange(0, G.tile.block_n, FLAT), G)
-        load_gathered(into[0], stack.row_scale + tile.expert * G.stack.rows + row)
+        load_gathered(into[0], stack.row_scale + offset_of_term(tile.expert, row, "row_scale", G))
     if source.scales is not None:
         token = source_rows(order, tile, 0, G.tile.block_m, FLAT, G)
         load_gathered(into[1], source.scales + token, token >= 0)

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.dequantize import to_bf16, to_block_scaled, to_fp8
+from briskmoe.kernels.nvidia.mma.in_place import paired_like_weights
 from briskmoe.kernels.nvidia.mma.instructions import mma, multiply_32_columns, narrow_text
 from briskmoe.kernels.nvidia.mma.token_ring import load_tokens
 
@@ -62,6 +63,8 @@ def _token_operand(words: gl.tuple, G: gl.constexpr) -> gl.tuple:
         words = (ptx.pick_bytes(words[0], words[1], 0x6420), ptx.pick_bytes(words[0], words[1], 0x7531))
         if G.is_block_scaled:
             words += (gl.full_like(words[0], 127),)
+    else:
+        words = paired_like_weights(words, G)
     return words
 
 

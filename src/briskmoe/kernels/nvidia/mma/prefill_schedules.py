@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from briskmoe.kernels import cost
-from briskmoe.kernels.layouts import fragments
+from briskmoe.kernels.layouts import fragments, strided
 from briskmoe.kernels.nvidia import prefill_cost, slabs
 from briskmoe.kernels.nvidia.mma import limits
 from briskmoe.kernels.schedule import Schedule
@@ -24,7 +24,7 @@ def _why_not(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> st
 
 
 def _candidates(layer: LayerSpec, call: CallSpec, target: Target) -> Iterator[tuple[Stage, ...]]:
-    if target.has(Feature.WGMMA):
+    if target.has(Feature.WGMMA) and not layer.up.is_borrowed:
         return
     offered = [limits.prefill_precisions(stack, target) for stack in layer.stacks]
     for block_m, precisions in itertools.product(
@@ -52,8 +52,9 @@ SCHEDULES = [
     Schedule(
         name=f"mma.{name}",
         path=path,
-        layouts=(fragments.NAME,),
+        layouts=(fragments.NAME, *strided.NAMES),
         features=Feature.MMA,
+        why_not_weights=limits.why_not_in_place,
         why_not=_why_not,
         candidates=_candidates,
         cost=functools.partial(prefill_cost.plan_us, _gemm_us),

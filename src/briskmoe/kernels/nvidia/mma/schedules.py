@@ -6,22 +6,11 @@ from functools import partial
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels import cost
-from briskmoe.kernels.layouts import fragments, row_major
+from briskmoe.kernels.layouts import fragments, row_major, strided
 from briskmoe.kernels.nvidia.mma import limits, tiles
 from briskmoe.kernels.nvidia.mma.decode_cost import by_expert_us, summing_us
 from briskmoe.kernels.schedule import DENSE, Schedule
-from briskmoe.specs import (
-    DIRECT,
-    GROUPED,
-    SMALL_BATCH,
-    CallSpec,
-    Feature,
-    LayerSpec,
-    Plan,
-    Stage,
-    Target,
-    interpreting,
-)
+from briskmoe.specs import DIRECT, GROUPED, SMALL_BATCH, CallSpec, Feature, LayerSpec, Plan, Stage, Target
 
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # a shared expert in these GEMMs is read once for each tile of tokens
@@ -80,8 +69,9 @@ def _streamed(name: str, path: str, widths: Widths, *, sums: bool = False) -> Sc
     return Schedule(
         name=f"mma.{name}",
         path=path,
-        layouts=(fragments.NAME,),
+        layouts=(fragments.NAME, *strided.NAMES),
         features=Feature.MMA,
+        why_not_weights=limits.why_not_in_place,
         why_not=partial(_why_not, widths),
         candidates=partial(_candidates, path, widths, sums),
         cost=_cost,
@@ -90,18 +80,8 @@ def _streamed(name: str, path: str, widths: Widths, *, sums: bool = False) -> Sc
     )
 
 
-def _reads_rows(layer: LayerSpec) -> bool:
-    return layer.up.bits == 8 and layer.up.group in (0, fragments.STEP) and not interpreting()
-
-
-def _why_not_dense(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
-    if not _reads_rows(layer):
-        return "it reads only FP8 rows with one scale, or with blocks of 128"
-    return _why_not((1, 2, 8, 16, 32), layer, call, plan, target)
-
-
 def _dense_candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[Stage, ...]]:
-    return [(Stage("a16", tile),) for tile in tiles.dense(layer.up, call.bucket) if _reads_rows(layer)]
+    return [(Stage("a16", tile),) for tile in tiles.dense(layer.up, call.bucket)]
 
 
 SCHEDULES = [
@@ -112,10 +92,11 @@ SCHEDULES = [
     Schedule(
         name="mma.dense",
         path=SMALL_BATCH,
-        layouts=(row_major.NAME,),
+        layouts=(row_major.NAME, *strided.NAMES),
         features=Feature.MMA,
         layers=(DENSE,),
-        why_not=_why_not_dense,
+        why_not_weights=limits.why_not_in_place,
+        why_not=partial(_why_not, (1, 2, 8, 16, 32)),
         candidates=_dense_candidates,
         cost=_cost,
         build=f"{_LAUNCHES}:dense",

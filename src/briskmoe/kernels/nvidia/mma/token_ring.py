@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia.mma import limits
+from briskmoe.kernels.nvidia.mma.in_place import first_column, run_columns
 from briskmoe.kernels.nvidia.mma.main_loop import thread_layout
 from briskmoe.kernels.nvidia.registers import index_along, plain, take_apart
 from briskmoe.kernels.nvidia.work_tile import WorkTile, source_rows
@@ -30,6 +31,9 @@ def _group_words(gemm: Gemm) -> int:
 @gluon.constexpr_function
 def _copy_layout(gemm: Gemm, tokens: int) -> gl.BlockedLayout:
     """A warp reads 64 bytes of eight tokens at a time, so that a lane holds the addresses of few rows."""
+    if run_columns(gemm.stack) > 8:  # two groups share each sector
+        warps = min(gemm.tile.warps, tokens // 4)
+        return gl.BlockedLayout([1, 1, 4], [2, 4, 4], [gemm.tile.warps // warps, warps, 1], [2, 0, 1])
     lanes, warps = 4 if gemm.precision == "a16" else 2, min(gemm.tile.warps, tokens // 8)
     return gl.BlockedLayout(
         [1, 1, 4], [4 // lanes, 8, lanes], [gemm.tile.warps // warps, warps, 1], [2, 1, 0]
@@ -56,13 +60,15 @@ def copy_step(
     WORDS: gl.constexpr = _group_words(G)
     GROUPS: gl.constexpr = G.stack.columns // 32
     LAYOUT: gl.constexpr = _copy_layout(G, rows.shape[1])
-    group = index_along(0, 4, LAYOUT)
+    group, word = index_along(0, 4, LAYOUT), index_along(2, WORDS, LAYOUT)
     start = source.to(gl.pointer_type(gl.int32)) + (rows.to(gl.int64) * GROUPS + 4 * step) * WORDS
-    load_gathered(
-        ring.index(step % STAGES).slice(0, rows.shape[1], 1),
-        start + (group * WORDS + index_along(2, WORDS, LAYOUT)),
-        (rows >= 0) & (4 * step + group < GROUPS) if GROUPS % 4 else rows >= 0,
-    )
+    if run_columns(G.stack) > 8:  # the ring gets them in the order of the weights' columns
+        column = group // 2 * first_column(G.stack, 2) + group % 2 * 8 + word // 4 * run_columns(G.stack)
+        offset, group = column // 8 * 4 + word % 4, column // 32
+    else:
+        offset = group * WORDS + word
+    exists = (rows >= 0) & (4 * step + group < GROUPS) if GROUPS % 4 else rows >= 0
+    load_gathered(ring.index(step % STAGES).slice(0, rows.shape[1], 1), start + offset, exists)
 
 
 @gluon.jit

@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.dequantize import scale_words
+from briskmoe.kernels.nvidia.mma import in_place
 from briskmoe.kernels.operands import PackedStack
-from briskmoe.kernels.ops.elements import decode_e8m0
 from briskmoe.specs import Gemm
 
 WHOLE_STEP = gl.constexpr(2)  # in place of part 0 or 1
@@ -26,9 +26,26 @@ def _scale_type(gemm: Gemm) -> gl.dtype:
     return getattr(gl, "float32" if gemm.stack.format.has_blocks else gemm.stack.scale_dtype)
 
 
+@gluon.constexpr_function
+def rows_apart(gemm: Gemm) -> int:
+    """A lane's two rows, without a gate. In shuffled weights, only adjacent rows fill a load's sectors."""
+    return 8 if gemm.stack.is_borrowed else 1
+
+
 @gluon.jit
 def row_of(frag: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """Which of the matrix's rows, as they were given, the lane holds. Strips past the last repeat it."""
+    """Which of the matrix's rows, as they were given, a lane of the streamed GEMMs holds."""
+    if G.stack.is_borrowed:
+        frag = gl.minimum(frag, G.stack.rows // 16 - 1)
+        row = lane // 4 + (HALF * G.stack.outputs + frag * 8 if G.stack.gated else frag * 16 + HALF * 8)
+    else:
+        row = _packed_row(frag, lane, HALF, G)
+    return row
+
+
+@gluon.jit
+def _packed_row(frag: gl.tensor, lane: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """In the order that the grouped GEMMs' epilogue needs. Strips past the last repeat it."""
     frag = gl.minimum(frag, (G.stack.rows + 31) // 32 * 2 - 1)
     if G.stack.gated:
         row = HALF * G.stack.outputs + frag // 2 * 16 + lane // 4 * 2 + frag % 2
@@ -52,8 +69,8 @@ def load_weights(
 
     With `OWN_SCALES`, lane q gets only those of group q, as numbers.
     """
-    if G.stack.layout == "rows":
-        weights = [_load_rows(stack, row_of(frag, lane, 0, G), step, lane, G) for frag in frags]
+    if G.stack.layout != "fragments":
+        weights = [_load_in_place(stack, expert, frag, step, lane, PART, G) for frag in frags]
     else:
         # Fragments at constant distances share their address registers, as steps do.
         TOTAL: gl.constexpr = G.stack.rows // 16
@@ -66,6 +83,26 @@ def load_weights(
                 scales = _load_scales(stack, expert, frag, step, lane, OWN_SCALES, G)
             weights += ((codes, scales),)
     return weights
+
+
+@gluon.jit
+def _load_in_place(
+    stack: PackedStack,
+    expert: gl.tensor,
+    frag: gl.tensor,
+    step: gl.tuple,
+    lane: gl.tensor,
+    PART: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    IS_STREAMED: gl.constexpr = PART == WHOLE_STEP
+    APART: gl.constexpr = rows_apart(G) if IS_STREAMED else 1
+    WORDS: gl.constexpr = G.stack.bits if IS_STREAMED else G.stack.bits // 2
+    row, scales = row_of(frag, lane, 0, G) if IS_STREAMED else _packed_row(frag, lane, 0, G), ()
+    codes = in_place.load_codes(stack, expert, row, step, lane, PART % 2 * WORDS, WORDS, APART, G)
+    if G.stack.group and PART != 1:
+        scales = in_place.load_scales(stack, expert, row, step, lane, APART, G)
+    return codes, scales
 
 
 @gluon.jit
@@ -113,36 +150,3 @@ def _load_scales(
     else:
         scales = ptx.load_words(address + distance, None, WORDS, True)
     return scales
-
-
-@gluon.jit
-def _load_rows(
-    stack: PackedStack, row: gl.tensor, step: gl.tuple, lane: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
-    """As `load_weights`, from a row-major FP8 matrix."""
-    K: gl.constexpr = G.stack.columns
-    start = step[0] * 128 + lane % 4 * 16
-    words, scales = (), ()
-    for part in gl.static_range(2):
-        distance = step[1] * 128 + part * 64
-        distance = gl.minimum(distance, K - 16 - start) if K % 128 else distance
-        top = (stack.codes + row.to(gl.int64) * K + start + distance).to(gl.pointer_type(gl.int32))
-        upper, lower = ptx.load_words(top, None, 4, True), ptx.load_words(top + K // 4, None, 4, True)
-        for index in gl.static_range(4):
-            words += (upper[index], lower[index])
-    if G.stack.group:
-        scale = gl.load(stack.group_scale + (row // 128 * step_count(G) + step[0]) + step[1])
-        scale = decode_e8m0(scale) if G.stack.scale_dtype == "uint8" else scale
-        scales = (scale, scale)
-    return words, scales
-
-
-@gluon.jit
-def prefetch_rows(
-    stack: PackedStack, frag: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
-) -> None:
-    """Brings the first round of a row-major fragment into L2. More would hold up the preceding kernel."""
-    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k)
-    row = (row_of(frag, lane, 0, G) + lane % 2).to(gl.int64)
-    is_mine = (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
-    ptx.prefetch_bytes(stack.codes + row * G.stack.columns, SIZE, is_mine)

@@ -31,7 +31,7 @@ def fused_moe(job: Job, package: str = "aiter") -> Variants:
             model["gate_mode"] = "interleave"
         else:
             codes = shuffle.shuffle_weight(codes)
-        model |= {name: codes, f"{name}_scale": scale}
+        model |= {name: codes, f"{name}_scale": scale, f"bias{name[1]}": job.tensors.get(f"{name}_bias")}
     return lambda tokens: [
         lambda x, _, weights, ids: moe.fused_moe(x, topk_weight=weights, topk_ids=ids, **model)
     ]
