@@ -30,7 +30,10 @@ def prefill(rig, precision, tile):
     return legal_plan(name, rig.spec, CallSpec(512, precision=precision), MAIN.target)
 
 
-@pytest.mark.parametrize("storage", IN_FRAGMENTS)
+@pytest.mark.parametrize(
+    "storage",
+    [pytest.param(each, marks=[pytest.mark.sanitizer] * (each == "mxfp4")) for each in IN_FRAGMENTS],
+)
 def test_every_precision_of_the_card(storage):
     rig, inputs = crowded(storage)
     for precision in prefill_precisions(rig.spec.up, MAIN.target):
