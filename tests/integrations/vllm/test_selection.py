@@ -1,7 +1,6 @@
 """What turns the plug-in on, what stays with vLLM, and what the log says."""
 
 import importlib
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -185,11 +184,6 @@ def test_another_model_that_hooks_each_experts_output_is_refused(mxfp4):
         experts = vllm.load_layer(mxfp4).routed_experts.quant_method.moe_kernel.fused_experts
     with pytest.raises(RuntimeError, match="changes each expert's output before the sum"):
         experts.post_gemm2_hook = print
-
-
-def test_the_librarys_log_reaches_vllms(logged):
-    logging.getLogger("briskmoe.tools").info("compiling %d kernels", 3)
-    assert logged() == ["compiling 3 kernels"]
 
 
 @pytest.fixture

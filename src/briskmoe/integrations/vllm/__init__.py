@@ -14,12 +14,11 @@ def register() -> None:
     forced = is_forced()
     from vllm import __version__, envs
 
-    from briskmoe.integrations.vllm._logging import forward_library_log, logger
+    from briskmoe.integrations.vllm._logging import logger
 
     # vLLM keys its compile cache on these variables,
     # and graphs padded for its own kernels must not be reused.
     envs.environment_variables |= {_SWITCH: lambda: setting, FORCE: lambda: forced}
-    forward_library_log()
     try:
         from briskmoe.integrations.vllm import _features, _selection
 
