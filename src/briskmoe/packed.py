@@ -117,11 +117,14 @@ class PackedModule(torch.nn.Module, ABC):
                     "scales: got a wider range than the FP8 kernels in a captured CUDA graph can read; "
                     "make a new layer from these weights and capture again, or capture with precision='a16'"
                 )
+        self._overwrite(loaded)
+        self._hold(loaded._description, self._operands)
+
+    def _overwrite(self, source: Self) -> None:
         with torch.inference_mode():  # the only mode that may write to tensors made in any mode
-            for mine, theirs in zip(self._operands, loaded._operands, strict=True):
+            for mine, theirs in zip(self._operands, source._operands, strict=True):
                 if mine is not None and theirs is not None:
                     mine.copy_(theirs)
-        self._hold(loaded._description, self._operands)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # FP8 goes as bytes, because the pickle module cannot restore its storage.

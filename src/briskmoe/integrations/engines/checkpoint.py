@@ -34,8 +34,11 @@ def parameter_names(scheme: Scheme, has_bias: bool) -> dict[str, str]:
     }
 
 
-def read_arguments(layer: torch.nn.Module, scheme: Scheme, names: dict[str, str]) -> dict[str, Any]:
+def read_arguments(layer: Any, scheme: Scheme, names: dict[str, str], are_dummy: bool) -> dict[str, Any]:
     arguments = {argument: _read(argument, getattr(layer, name), scheme) for argument, name in names.items()}
+    if are_dummy and scheme.block_size:  # a negative scale would rule out the FP8 GEMMs for real weights too
+        for side in SIDES:
+            arguments[f"{side}_scale"].abs_().clamp_min_(2.0**-24)
     if scheme.global_scale:
         for ours, theirs in SIDES.items():
             scale = getattr(layer, f"{theirs}_{scheme.global_scale}").data

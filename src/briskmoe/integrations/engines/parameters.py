@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from briskmoe import Experts
-from briskmoe.integrations.engines import fp8_range
 from briskmoe.integrations.engines.checkpoint import SIDES, Layout, as_loaded
 from briskmoe.integrations.engines.scheme import Scheme, is_transposed
 from briskmoe.kernels.operands import PackedStack
@@ -35,7 +34,7 @@ class PackedParameters:
 
         `group` is the engine's group of ranks among which load balancing moves experts, or None.
         """
-        if group and not fp8_range.fp8_suits_every_rank(experts, group):
+        if group and not _fp8_suits_every_rank(experts, group):
             experts.precision = "a16"
         self.experts = experts
         self._scheme, self._names, self._interleaved = scheme, names, interleaved
@@ -62,11 +61,13 @@ class PackedParameters:
 
     def update(self, layer: Any, fresh: Experts, switch: str) -> None:
         """Takes over the values of `fresh`, which captured graphs must find at the old addresses."""
-        fp8_range.check_same_kernels(layer.layer_name, self.experts, fresh, switch)
-        with torch.inference_mode():  # the only mode that may write to tensors made in any mode
-            for mine, theirs in zip(self.experts._operands, fresh._operands, strict=True):
-                if mine is not None and theirs is not None:
-                    mine.copy_(theirs)
+        pairs = zip(_folds_to_fp8(self.experts), _folds_to_fp8(fresh), strict=True)
+        if self.experts.precision != "a16" and any(old and not new for old, new in pairs):  # a16 suits any
+            raise RuntimeError(
+                f"the new scales of {layer.layer_name} span too wide a range for the FP8 kernels that "
+                f"briskmoe chose for the first ones; restart with these weights, or with {switch}=a16"
+            )
+        self.experts._overwrite(fresh)
         self._expose(layer)
 
     def unpack(self, layer: Any) -> None:
@@ -116,6 +117,18 @@ class PackedParameters:
         for name, layout in self._layouts.items():
             if "g_idx" in name:
                 state[prefix + name] = torch.zeros(layout.shape, dtype=layout.dtype, device="cpu")
+
+
+def _folds_to_fp8(experts: Experts) -> list[bool]:
+    """Whether scales suit the FP8 GEMMs depends on their values, and captured graphs outlive those."""
+    return [stack.folds_to_fp8 for stack in experts._layer.spec.stacks]
+
+
+def _fp8_suits_every_rank(experts: Experts, group: Any) -> bool:
+    """Or suits none. Load balancing can bring the experts of any rank of the engine's `group` here."""
+    answers: list[Any] = [None] * group.world_size
+    torch.distributed.all_gather_object(answers, _folds_to_fp8(experts), group=group.cpu_group)
+    return all(answer == answers[0] for answer in answers)
 
 
 def _homes(experts: Experts, names: dict[str, str]) -> list[str]:

@@ -23,7 +23,8 @@ def blank_copy(layer: Any, **changes: Any) -> Any:
 
 def stacks_of(layer: Any, scheme: Scheme) -> list[WeightStack]:
     """The parameters pass the checks that packing makes, so that loading will not raise."""
-    arguments = checkpoint.read_arguments(layer, scheme, checkpoint.parameter_names(scheme, has_bias=False))
+    names = checkpoint.parameter_names(scheme, has_bias=False)
+    arguments = checkpoint.read_arguments(layer, scheme, names, are_dummy=False)
     try:
         return _take_stacks(arguments)[0]
     except (TypeError, ValueError) as error:

@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from briskmoe import Experts
-from briskmoe.integrations.engines import checkpoint, dispatching, fp8_range, self_check
+from briskmoe.integrations.engines import checkpoint, dispatching, self_check
 from briskmoe.integrations.engines.declining import reason_of
 from briskmoe.integrations.engines.parameters import PackedParameters
 from briskmoe.integrations.engines.scheme import Scheme
@@ -60,11 +60,8 @@ class BriskMoEMethod(FusedMoEMethodBase):
         if self._packed is None and (check := self._check):
             self_check.check_new_flags(layer, self.built_with, lambda: check(layer))
         config = layer.moe_runner_config
-        arguments = checkpoint.read_arguments(layer, self.scheme, self._names)
-        if self._starts_with_dummy_weights and self.scheme.block_size:
-            fp8_range.mend_dummy_scales(arguments["w1_scale"], arguments["w2_scale"])
         experts = Experts.from_quantized(
-            **arguments,
+            **checkpoint.read_arguments(layer, self.scheme, self._names, self._starts_with_dummy_weights),
             activation=activation_of(config),
             interleaved=is_interleaved(layer),
             weight_on_input=config.apply_router_weight_on_input,

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExper
 from briskmoe import Activation, Experts, fused_moe
 from briskmoe.checks.arguments import WIDTH_STEP
 from briskmoe.checks.sizes import cdiv, round_up
-from briskmoe.integrations.engines import checkpoint, fp8_range, self_check
+from briskmoe.integrations.engines import checkpoint, self_check
 from briskmoe.integrations.engines.parameters import PackedParameters, is_packed
 from briskmoe.integrations.engines.scheme import Scheme
 from briskmoe.integrations.vllm import _features, _kernel
@@ -87,9 +87,12 @@ class BriskMoEMethod(FusedMoEMethodBase):
             return
         if self._packed is None and (check := self._serving.self_check):
             self_check.check_new_flags(layer, self._built_with, lambda: check(layer))
-        arguments = checkpoint.read_arguments(layer, scheme, names)
-        if scheme.block_size:
-            self._mend_unreal_scales(arguments["w1_scale"], arguments["w2_scale"], scheme.block_size)
+        are_dummy = self._packed is None and self._serving.starts_with_dummy_weights
+        arguments = checkpoint.read_arguments(layer, scheme, names, are_dummy)
+        if scheme.block_size:  # the padding's scales can be zero, which would rule out the FP8 GEMMs
+            blocks = cdiv(self.moe.hidden_dim_unpadded, scheme.block_size)
+            arguments["w1_scale"][:, :, blocks:] = arguments["w1_scale"][:, :, :1]
+            arguments["w2_scale"][:, blocks:] = 1
         interleaved = self.moe.activation.value == "swigluoai"
         experts = Experts.from_quantized(
             **arguments,
@@ -117,14 +120,6 @@ class BriskMoEMethod(FusedMoEMethodBase):
         from briskmoe.integrations.vllm import _routing
 
         _routing.take_routing(self._runners.get(layer.layer_name), self.experts)
-
-    def _mend_unreal_scales(self, w1_scale: torch.Tensor, w2_scale: torch.Tensor, block_size: int) -> None:
-        """Dummy scales can be negative, and those of padding zero. Either would rule out the FP8 GEMMs."""
-        if self._packed is None and self._serving.starts_with_dummy_weights:
-            fp8_range.mend_dummy_scales(w1_scale, w2_scale)
-        blocks = cdiv(self.moe.hidden_dim_unpadded, block_size)
-        w1_scale[:, :, blocks:] = w1_scale[:, :, :1]
-        w2_scale[:, blocks:] = 1
 
     def apply(
         self,
