@@ -12,7 +12,7 @@ from briskmoe.checks.arguments import HALVES, INDICES, check_choice, check_flag,
 from briskmoe.experts import Experts, check_experts
 from briskmoe.explanation import described_call
 from briskmoe.kernels import block, routers
-from briskmoe.kernels.operands import Batch, Block, Layer, RouterTensors, on_meta
+from briskmoe.kernels.operands import Batch, Layer, on_meta
 from briskmoe.linear import LinearWeight
 from briskmoe.plans import tables
 from briskmoe.plans.choice import choose
@@ -95,12 +95,7 @@ def _load(layer: Layer, shared: Layer | None, calls: Sequence[CallSpec], device:
 
     launches = []
     for call in calls:
-        model = (
-            Block(layer, RouterTensors.of_spec(call.block, layer.spec.up.columns), shared)
-            if call.block
-            else layer
-        )
-        found = dispatch.launches_of(model, call, choose(layer.spec, call, target).plan, target)
+        found = dispatch.launches_of(layer, call, choose(layer.spec, call, target).plan, target, shared)
         launches += found[block.ROUTER_LAUNCHES :] if call.block else found
     with torch.cuda.device(device):
         return load_together(launches)

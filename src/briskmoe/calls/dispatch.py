@@ -14,7 +14,7 @@ from briskmoe.calls.cpu_gemm import CpuGemm
 from briskmoe.calls.unpacking import run_in_torch
 from briskmoe.formats import reference
 from briskmoe.formats.elements import decode_scale
-from briskmoe.kernels.operands import Batch, Block, Layer, batch_of, on_meta
+from briskmoe.kernels.operands import Batch, Block, Layer, RouterTensors, batch_of, on_meta
 from briskmoe.kernels.schedules import launcher_of
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
@@ -165,14 +165,16 @@ def _note_fp8_weights(layer: Layer | Block, plan: Plan) -> None:
     captured_in_fp8.update(stack.codes.untyped_storage() for stack in rounded)
 
 
-def launches_of(layer: Layer | Block, call: CallSpec, plan: Plan, target: Target) -> list[Launch]:
+def launches_of(
+    layer: Layer, call: CallSpec, plan: Plan, target: Target, shared: Layer | None = None
+) -> list[Launch]:
     """What the call would launch. It needs no GPU, and none of the layer's values."""
     from briskmoe.kernels.runtime.launch import recording
 
+    spec = layer.spec
+    model = Block(layer, RouterTensors.of_spec(call.block, spec.up.columns), shared) if call.block else layer
     with recording() as launches:
-        launcher_of(layer.spec, call, plan, target)(
-            on_meta(layer), Batch.of_spec(layer.spec, call, call.bucket)
-        )
+        launcher_of(spec, call, plan, target)(on_meta(model), Batch.of_spec(spec, call, call.bucket))
     return launches
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from briskmoe.block import Router
 from briskmoe.calls.dispatch import empty_routing, launches_of
-from briskmoe.checks.arguments import MAX_EXPERTS, check_integer
-from briskmoe.kernels.operands import Block, RouterTensors
+from briskmoe.calls.ops import rule_from
+from briskmoe.checks.arguments import MAX_EXPERTS, WIDTH_STEP, check_integer
 from briskmoe.plans.shape import Shape
-from briskmoe.routing import route
 from briskmoe.specs import CallSpec, LayerSpec, Plan, RoutingRule, Target
 from briskmoe.tools.synthetic import meta_layer
 
@@ -32,11 +32,8 @@ class LayerCall:
     def launches(self) -> list[Launch]:
         layer = meta_layer(self.shape, self.target.arch)
         layer = layer._replace(spec=self.spec or layer.spec)
-        if not self.call.block:
-            return launches_of(layer, self.call, self.plan, self.target)
         shared = meta_layer(self.shape.shared_expert, self.target.arch) if self.shape.shared_expert else None
-        block = Block(layer, RouterTensors.of_spec(self.call.block, self.shape.hidden), shared)
-        return launches_of(block, self.call, self.plan, self.target)
+        return launches_of(layer, self.call, self.plan, self.target, shared)
 
     def __str__(self) -> str:
         return f"{self.shape}, {self.call.bucket} tokens, {self.plan.name}"
@@ -53,11 +50,9 @@ class RouterOptions(NamedTuple):
 def router_options(experts: int, top_k: int, **options: Any) -> RouterOptions:
     """Refuses what a call would."""
     bias, *others = (options.pop(name, False) for name in RouterOptions._fields[2:])
-    logits = torch.zeros(1, check_integer("experts", experts, 1, MAX_EXPERTS))
-    route(logits, top_k, bias=logits[0] if bias else None, **options)
-    if options.get("top_groups") == options.get("groups"):
-        options |= {"groups": 1, "top_groups": 1}
-    return RouterOptions(RoutingRule(top_k, **options), experts, bias, *others)
+    weight = torch.empty(check_integer("experts", experts, 1, MAX_EXPERTS), WIDTH_STEP, device="meta")
+    router = Router(weight, top_k, bias=weight[:, 0] if bias else None, **options)
+    return RouterOptions(rule_from(router._rule), experts, bias, *others)
 
 
 def router_launches(

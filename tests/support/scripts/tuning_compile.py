@@ -13,7 +13,6 @@ import torch
 from briskmoe.activation import Activation
 from briskmoe.calls.dispatch import launches_of
 from briskmoe.formats.registry import FORMATS
-from briskmoe.kernels.operands import Block, RouterTensors
 from briskmoe.kernels.ops.router_gemm import router_logits
 from briskmoe.kernels.runtime.binaries import resources_of
 from briskmoe.kernels.runtime.compiler import dump_cubin
@@ -72,8 +71,7 @@ def block(target, routed):
     dtypes = torch.bfloat16, torch.float32, None, torch.bfloat16
     call = call._replace(block=BlockSpec(RoutingRule(8, "sigmoid", 8, 4), 256, dtypes, shared.spec))
     plan = usable_plan(candidates(layer, call, target)[0].name, layer, call, target)
-    model = Block(meta_layer(routed, target.arch), RouterTensors.of_spec(call.block, 6144), shared)
-    return launches_of(model, call, plan, target)
+    return launches_of(meta_layer(routed, target.arch), call, plan, target, shared)
 
 
 def fullest(target):
