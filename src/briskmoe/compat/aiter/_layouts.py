@@ -20,10 +20,6 @@ WORD_ORDER, BYTE_ORDER = 2, 4
 shuffled_memory: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous uint8 form. The view comes first where it can, as sub-byte types cannot be copied."""
     if tensor.element_size() == 1:

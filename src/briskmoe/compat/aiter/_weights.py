@@ -8,6 +8,7 @@ import torch
 from briskmoe.calls.borrowing import on_meta, signature_of
 from briskmoe.calls.model_checks import check_bias, check_sizes
 from briskmoe.checks.arguments import FLOATS, FP8, HALVES, check_tensor, shape_error
+from briskmoe.checks.sizes import round_up
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_multiples, reshaped
 from briskmoe.compat.aiter.dtypes import i4x2
@@ -157,8 +158,8 @@ def _scale_view(
                 )
             view = reshaped(name, scale, experts, groups // 2, rows, 2).transpose(1, 2).unsqueeze(2)
         case _:
-            height, width = experts * rows, layouts.round_up(groups, layouts.SCALE_TILE_COLUMNS)
-            padded = layouts.round_up(height, layouts.SCALE_ROW_PADDING)
+            height, width = experts * rows, round_up(groups, layouts.SCALE_TILE_COLUMNS)
+            padded = round_up(height, layouts.SCALE_ROW_PADDING)
             if scale.numel() not in (height * width, padded * width):
                 expected = (
                     f"[{height}, {width}] from shuffle_scale_a16w4, or [{padded}, {width}] from e8m0_shuffle"

@@ -21,6 +21,7 @@ from briskmoe.checks.arguments import (
     check_width,
     shape_error,
 )
+from briskmoe.checks.sizes import cdiv
 from briskmoe.compat.aiter import _layouts as layouts
 from briskmoe.compat.aiter._arguments import check_axes, check_mark, check_multiples, refuse, reshaped
 from briskmoe.formats.groups import DEFAULT_BLOCK
@@ -144,7 +145,7 @@ def _run(
     if shuffled:
         check_multiples("WQ", weight, layouts.TILE_ROWS, layouts.TILE_BYTES)
     if blocks:
-        w_scale = reshaped("w_scale", w_scale, -(-rows // DEFAULT_BLOCK), groups)
+        w_scale = reshaped("w_scale", w_scale, cdiv(rows, DEFAULT_BLOCK), groups)
     else:
         w_scale = (
             w_scale.reshape(1).expand(rows) if w_scale.numel() == 1 else reshaped("w_scale", w_scale, rows)
