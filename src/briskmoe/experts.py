@@ -178,13 +178,7 @@ class Experts(PackedModule):
 
     def _options(self) -> dict[str, Any]:
         spec = self._layer.spec
-        return {
-            "format": self.format,
-            "block_size": spec.up.group if spec.up.format.has_blocks else None,
-            "precision": self.precision,
-            "activation": spec.activation,
-            "weight_on_input": spec.weight_on_input,
-        }
+        return super()._options() | {"activation": spec.activation, "weight_on_input": spec.weight_on_input}
 
     @classmethod
     def _build(cls, arguments: dict[str, Any]) -> Experts:

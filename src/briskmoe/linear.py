@@ -111,13 +111,6 @@ class LinearWeight(PackedModule):
         stacked = plain_tensors("weight", self._layer.spec.up, self._layer.up, device)
         return {name.replace("weight_bias", "bias"): tensor[0] for name, tensor in stacked.items()}
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "format": self.format,
-            "block_size": self._layer.spec.up.group or None,
-            "precision": self.precision,
-        }
-
     @classmethod
     def _build(cls, arguments: dict[str, Any]) -> LinearWeight:
         return cls.from_quantized(**arguments)

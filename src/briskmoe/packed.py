@@ -44,9 +44,11 @@ class PackedModule(torch.nn.Module, ABC):
     def _plain(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Copies of the tensor arguments of `from_quantized` that give this module."""
 
-    @abstractmethod
     def _options(self) -> dict[str, Any]:
         """Its other arguments."""
+        stack = self._layer.spec.up
+        block_size = stack.group if stack.format.has_blocks else None
+        return {"format": self.format, "block_size": block_size, "precision": self.precision}
 
     @classmethod
     @abstractmethod

@@ -3,18 +3,12 @@
 import torch
 import torch.distributed as dist
 
+from briskmoe.calls.batch_checks import check_routing
 from briskmoe.calls.gradients import refuse_backward
 from briskmoe.checkpoints.shards import share_of
-from briskmoe.checks.arguments import (
-    FLOATS,
-    INDICES,
-    MAX_EXPERTS,
-    check_integer,
-    check_shape,
-    check_tensor,
-    shape_error,
-)
-from briskmoe.experts import Experts
+from briskmoe.checks.arguments import FLOATS, MAX_EXPERTS, check_integer, check_tensor, shape_error
+from briskmoe.experts import Experts, check_experts
+from briskmoe.kernels.operands import Batch
 from briskmoe.moe import fused_moe
 
 __all__ = ["ExpertParallel"]
@@ -29,8 +23,7 @@ class ExpertParallel(torch.nn.Module):
 
     def __init__(self, experts: Experts, total_experts: int, group: dist.ProcessGroup | None = None) -> None:
         super().__init__()
-        if not isinstance(experts, Experts):
-            raise TypeError(f"experts: got {type(experts).__name__}; expected briskmoe.Experts")
+        check_experts("experts", experts)
         rank, size = dist.get_rank(group), dist.get_world_size(group)
         if rank < 0:
             raise ValueError("group: got one that this process is not in; expected one that it belongs to")
@@ -79,13 +72,11 @@ class ExpertParallel(torch.nn.Module):
     def _check_batch(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> None:
         """Before anything is sent, so that the rank with the fault is the one that reports it."""
         check_tensor("x", x, FLOATS, self.experts.device)
-        check_tensor("weights", weights, FLOATS, x.device)
-        check_tensor("ids", ids, INDICES, x.device)
         if x.dim() != 2 or x.shape[1] != self.experts.hidden_size:
             raise shape_error("x", x, f"[tokens, {self.experts.hidden_size}]")
-        if ids.dim() != 2 or len(ids) != len(x) or not ids.shape[1]:
+        check_routing(Batch(x, weights, ids, None), x.device)
+        if not ids.shape[1]:
             raise shape_error("ids", ids, f"[{len(x)}, top_k]")
-        check_shape("weights", weights, tuple(ids.shape), note="like ids")
 
     def _exchange(
         self, tensors: list[torch.Tensor], sent: list[int], received: list[int]
