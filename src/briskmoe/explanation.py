@@ -67,9 +67,9 @@ def explain(
     if (target := dispatch.target_for(weights.device)) is None:
         precisions = (dispatch.torch_precision(layer, call),) * len(layer.stacks)
         return Explanation("torch", "torch", precisions, f"the weights are on {weights.device}", None)
-    plan, name, origin = choose(layer, call, target)
+    plan, origin = choose(layer, call, target)
     scratch = None if layer.is_dense else scratch_bytes(layer, call, target, tokens)
-    return Explanation(plan.path, name, plan.precisions, origin, scratch, *_of_block(call, plan))
+    return Explanation(plan.path, plan.name, plan.precisions, origin, scratch, *_of_block(call, plan))
 
 
 def _of_block(call: CallSpec, plan: Plan) -> tuple[str | None, str | None]:

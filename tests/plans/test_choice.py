@@ -32,7 +32,7 @@ def chosen(target=H100, **options):
 def test_an_unseen_shape_gets_the_rules_first_choice(shipped):
     table(shipped / "a.csv", row(1))
     unseen = problem(replace(SMALL, hidden=512))
-    plan, _, origin = choose(*unseen, H100)
+    plan, origin = choose(*unseen, H100)
     assert plan == candidates(*unseen, H100)[0]
     assert origin.startswith("rules")
 
@@ -55,7 +55,7 @@ def test_kernels_that_start_programs_for_other_ranks_slots_sort_sooner():
 
 def test_another_card_of_the_architecture_borrows(shipped):
     table(shipped / "a.csv", row(1))
-    plan, _, origin = choose(*problem(), H200)
+    plan, origin = choose(*problem(), H200)
     assert plan.name == row(1).plan
     assert f"shipped table, borrowed from {H100.card}" in origin and "a.csv, line 2" in origin
     ada = ARCHITECTURES["sm_89"]

@@ -51,10 +51,10 @@ def test_ordinary_calls_never_take_the_other_kinds_rows(load):
 def test_an_invariant_call_prefers_its_own_rows_to_ordinary_ones(load):
     ordinary, own = replace(row(1, SAME_BITS, BUCKET), shape=SMALL), row(2, SAME_BITS, BUCKET)
     load(ordinary)
-    assert choice(SAME_BITS).name == ordinary.plan
+    assert choice(SAME_BITS).plan.name == ordinary.plan
     load(own)
-    assert (choice(SMALL).name, choice(SAME_BITS).name) == (ordinary.plan, own.plan)
-    assert choice(replace(SAME_BITS, expert_ranks=8)).name == own.plan
+    assert (choice(SMALL).plan.name, choice(SAME_BITS).plan.name) == (ordinary.plan, own.plan)
+    assert choice(replace(SAME_BITS, expert_ranks=8)).plan.name == own.plan
 
 
 def test_an_invariant_row_with_other_bits_is_skipped_and_reported(load):
@@ -84,7 +84,7 @@ def test_a_bundle_keeps_the_tuned_plan_where_the_table_is_absent(shape, load):
     assert any(tuned.plan in call for _, call in contents.kernels.values())
     tables.reset()
     tables.add_rows(tables.PREBUILT, contents.rows.values())
-    assert choice(shape).name == tuned.plan and choice(shape).origin.startswith("prebuilt")
+    assert choice(shape).plan.name == tuned.plan and choice(shape).origin.startswith("prebuilt")
 
 
 def test_a_shape_list_names_the_fields_that_a_kind_cannot_have(tmp_path):

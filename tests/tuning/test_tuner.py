@@ -168,8 +168,8 @@ def test_each_kind_of_call_gets_rows_of_its_own_and_takes_them(tune_command, tmp
     calls = {MOE: {}, INVARIANT: {"invariant": True}, BATCHED: {"path": BATCHED, "top_k": 1}}
     calls[BLOCK] = {"block": problem(replace(SMALL, kind=BLOCK, shared=64))[1].block}
     for (kind, bucket), row in rows.items():
-        _, name, origin = choose(*problem(SMALL, bucket, **calls[kind]), H100)
-        assert (name, origin) == (row.plan, f"user table: {row.place}")
+        plan, origin = choose(*problem(SMALL, bucket, **calls[kind]), H100)
+        assert (plan.name, origin) == (row.plan, f"user table: {row.place}")
     assert {row.shape.kind for row in rows.values() if row.us < row.rules_us} == set(calls)
     first, *others = (
         choose(*problem(SMALL, bucket, invariant=True), H100).plan for bucket in (1, 4, 128, 512)

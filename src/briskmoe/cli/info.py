@@ -106,8 +106,8 @@ def _explain(shape: Shape, buckets: list[int], target: Target, with_candidates: 
     lines = []
     for bucket in buckets:
         problem = meta_layer(shape, target.arch).spec, call_of(shape, bucket, target.arch), target
-        _, name, origin = choose(*problem)
-        lines.append(f"{bucket:>7} tokens  {name}  ({printable(origin)})")
+        plan, origin = choose(*problem)
+        lines.append(f"{bucket:>7} tokens  {plan.name}  ({printable(origin)})")
         if with_candidates:
             lines += [f"{rank:>17}. {each.name}" for rank, each in enumerate(candidates(*problem), 1)]
     return lines

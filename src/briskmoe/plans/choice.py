@@ -17,7 +17,6 @@ from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan, Target
 
 class Choice(NamedTuple):
     plan: Plan
-    name: str  # as its table has it
     origin: str  # why, in words; begins with "rules", "user table", "prebuilt table" or "shipped table"
 
 
@@ -48,8 +47,8 @@ def choose(layer: LayerSpec, call: CallSpec, target: Target) -> Choice:
                 _warn_once(row)
         else:
             borrowed = f", borrowed from {row.card}" if tables.is_borrowed(row, target) else ""
-            return Choice(plan, row.plan, f"{source} table{borrowed}: {row.place}")
-    return Choice(first, first.name, f"rules: {reason}")
+            return Choice(plan, f"{source} table{borrowed}: {row.place}")
+    return Choice(first, f"rules: {reason}")
 
 
 def suggested_plans(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[Plan, ...]:

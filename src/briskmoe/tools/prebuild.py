@@ -64,8 +64,8 @@ class Contents:
         """
         tuned = {row.card for _, row in rows_for_call(spec, call, self.target)}
         for card in sorted({"", *tuned}):
-            plan, name, _ = choose(spec, call, replace(self.target, card=card))
-            row = Row(self.target.arch, card, shape, call.bucket, name)
+            plan = choose(spec, call, replace(self.target, card=card)).plan
+            row = Row(self.target.arch, card, shape, call.bucket, plan.name)
             if key_of(spec, call) == shape.key:
                 with contextlib.suppress(ValueError):
                     plan = usable_plan(self.rows.setdefault(row.key, row).plan, spec, call, self.target)
