@@ -13,7 +13,14 @@ from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.layer import read_shard
 from briskmoe.checkpoints.sources import open_source
 from briskmoe.cli import bench_aiter
-from briskmoe.cli.shape_options import add_shape_options, given_flags, in_format, shapes_from, whole_number
+from briskmoe.cli.shape_options import (
+    add_shape_options,
+    at_each_precision,
+    given_flags,
+    in_format,
+    named_shapes,
+    whole_number,
+)
 from briskmoe.cli.terminal import printable
 from briskmoe.experts import Experts
 from briskmoe.formats.registry import FORMATS
@@ -82,7 +89,7 @@ def subjects_from(args: argparse.Namespace, device: torch.device, fp8: torch.dty
     for name, given, tokens in found:
         sized = _resized(given, args)
         name = name if sized == given or is_aiter or args.dense else f"{name}, changed"
-        for shape in _at_each_precision(sized, args):
+        for shape in at_each_precision(sized, args):
             _check_memory(shape, max(args.tokens or tokens), device)
             make = functools.partial(random_weights, shape, device)
             subjects[name, shape] = Subject(name, shape, args.tokens or tokens, make)
@@ -90,9 +97,8 @@ def subjects_from(args: argparse.Namespace, device: torch.device, fp8: torch.dty
 
 
 def _listed(args: argparse.Namespace, usual: Sequence[int]) -> list[tuple[str, Shape, Sequence[int]]]:
-    untouched = {"precision": None, "atomic": False, "tokens": None, "format": args.config and args.format}
     found: list[tuple[str, Shape, Sequence[int]]] = []
-    for name, shapes in shapes_from(argparse.Namespace(**vars(args) | untouched)).items():
+    for name, shapes in named_shapes(args).items():
         if shapes.unserved and not shapes.buckets:
             raise ValueError(
                 f"{name}: no format serves {len(shapes.unserved)} of its rows: {shapes.unserved[0]}"
@@ -113,14 +119,6 @@ def _resized(shape: Shape, args: argparse.Namespace) -> Shape:
     if shape.top_k > (experts := shape.experts * shape.expert_ranks):
         raise ValueError(f"--top-k: got {shape.top_k}; expected at most the {experts} experts")
     return shape
-
-
-def _at_each_precision(shape: Shape, args: argparse.Namespace) -> list[Shape]:
-    return [
-        replace(shape, precision=precision, atomic=atomic)
-        for precision in args.precision or [shape.precision]
-        for atomic in ((False, True) if args.atomic and shape.kind == MOE else (shape.atomic,))
-    ]
 
 
 def _check_memory(shape: Shape, tokens: int, device: torch.device) -> None:
@@ -164,7 +162,5 @@ def _checkpoint_subjects(
     )
     _check_memory(shape, max(tokens), device)
     name = f"{args.checkpoint}, layer {layer}"
-    return [
-        Subject(name, each, tokens, lambda: experts)
-        for each in _at_each_precision(_resized(shape, args), args)
-    ]
+    shapes = at_each_precision(_resized(shape, args), args)
+    return [Subject(name, each, tokens, lambda: experts) for each in shapes]

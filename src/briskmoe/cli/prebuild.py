@@ -174,16 +174,10 @@ def _block_inputs(
 
 
 def _build(contents: Contents, args: argparse.Namespace) -> list[str]:
-    arch, console, failures = contents.target.arch, plain_console(), []
+    arch, console = contents.target.arch, plain_console()
     console.print(f"{arch}: compiling {len(contents.kernels)} kernels")
     with progress_bar(console, arch, len(contents.kernels)) as advance:
-
-        def report(failure: str | None) -> None:
-            advance()
-            if failure:
-                failures.append(f"{arch}, {failure}")
-
-        bundle = build(contents, args.out / arch, args.jobs, report)
+        bundle, failures = build(contents, args.out / arch, args.jobs, advance)
     if bundle:
         spilling = sum(entry["spill_bytes"] > 0 for entry in bundle.kernels.values())
         console.print(f"{arch}: {len(bundle.kernels)} kernels in {bundle.folder}, of which {spilling} spill")

@@ -34,27 +34,11 @@ def given_flags(args: argparse.Namespace, *names: str) -> str:
 
 
 def add_shape_options(parser: argparse.ArgumentParser, *, tokens: bool = True) -> None:
-    group = parser.add_argument_group("layers")
-    add = group.add_argument
+    add = parser.add_argument_group("layers").add_argument
     names = [*PRESETS, *PRESET_SETS]
-    add(
-        "--preset",
-        choices=names,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help=", ".join(names),
-    )
-    add(
-        "--shapes",
-        type=Path,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="FILE",
-        help="CSV shape lists or tuned tables, briskmoe's or AITER's",
-    )
+    add_list = functools.partial(add, nargs="+", action="extend", default=[])
+    add_list("--preset", choices=names, metavar="NAME", help=", ".join(names))
+    add_list("--shapes", type=Path, metavar="FILE", help="shape lists or tuned tables, briskmoe's or AITER's")
     add("--config", type=Path, metavar="MODEL", help="a Hugging Face config.json, its folder or a Hub id")
     add("--tp", type=whole_number(1024), metavar="N", help="with --config: tensor-parallel size")
     add("--ep", type=whole_number(4096), metavar="N", help="with --config: expert-parallel size")
@@ -88,6 +72,11 @@ def add_kind_options(parser: argparse.ArgumentParser) -> None:
 
 
 def shapes_from(args: argparse.Namespace, engine: str | None = None) -> dict[str, ShapeList]:
+    """`named_shapes`, in the format, precisions and kinds of call that are asked for."""
+    return {name: _overridden(shapes, args) for name, shapes in named_shapes(args, engine).items()}
+
+
+def named_shapes(args: argparse.Namespace, engine: str | None = None) -> dict[str, ShapeList]:
     """The layers asked for, under the name of the preset or file that they came from.
 
     With `engine`, a config's layers are those that its plug-in would hold.
@@ -101,7 +90,7 @@ def shapes_from(args: argparse.Namespace, engine: str | None = None) -> dict[str
         merged = lists.setdefault(path.stem, ShapeList())
         merged.unserved += found.unserved
         for shape, buckets in found.buckets.items():
-            merged.add(shape, tuple(buckets))
+            merged.add(shape, buckets)
     if args.config:
         read = functools.partial(engine_shapes, engine=engine) if engine else read_shapes
         shapes = read(
@@ -119,7 +108,7 @@ def shapes_from(args: argparse.Namespace, engine: str | None = None) -> dict[str
             lists.setdefault(f"{folder.resolve().name}-{shape.format}", ShapeList()).add(shape)
     elif stray := given_flags(args, "tp", "ep", "fuse_shared", "activation"):
         raise ValueError(f"{stray}: got it without --config; expected it only with that")
-    return {name: _overridden(shapes, args) for name, shapes in lists.items()}
+    return lists
 
 
 def in_format(shape: Shape, format: str | None) -> Shape:
@@ -129,20 +118,26 @@ def in_format(shape: Shape, format: str | None) -> Shape:
     return replace(shape, format=format, **usual)  # type: ignore[arg-type]
 
 
+def at_each_precision(shape: Shape, args: argparse.Namespace) -> list[Shape]:
+    return [
+        replace(shape, precision=precision, atomic=atomic)
+        for precision in args.precision or [shape.precision]
+        for atomic in ((False, True) if args.atomic and shape.kind == MOE else (shape.atomic,))
+    ]
+
+
 def _overridden(shapes: ShapeList, args: argparse.Namespace) -> ShapeList:
     result = ShapeList(unserved=shapes.unserved)
     asked = tuple(map(bucket_of, getattr(args, "tokens", None) or ()))
     for given, buckets in shapes.buckets.items():
-        shape = in_format(given, args.format)
-        for precision in args.precision or [shape.precision]:
-            for atomic in (False, True) if args.atomic and shape.kind == MOE else (shape.atomic,):
-                result.add(replace(shape, precision=precision, atomic=atomic), asked or tuple(buckets))
+        for shape in at_each_precision(in_format(given, args.format), args):
+            result.add(shape, asked or buckets)
     for shape, buckets in [each for each in result.buckets.items() if each[0].kind == MOE]:
-        if getattr(args, "batch_invariant", False):
-            result.add(shape.as_kind(INVARIANT), tuple(buckets))
-        if getattr(args, "block", None) is not None:
-            result.add(replace(shape, kind=BLOCK, shared=args.block), tuple(buckets))
-        if getattr(args, "batched", False):
+        if args.batch_invariant:
+            result.add(shape.as_kind(INVARIANT), buckets)
+        if args.block is not None:
+            result.add(replace(shape, kind=BLOCK, shared=args.block), buckets)
+        if args.batched:
             # Every expert gets a bucket's rows, so the largest buckets would not fit in memory.
             most = bucket_of(BUCKETS[-1] // shape.experts)
             result.add(shape.as_kind(BATCHED), asked or tuple(min(each, most) for each in buckets))

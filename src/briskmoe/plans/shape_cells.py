@@ -1,7 +1,8 @@
 """A `Shape` as the cells of a CSV row."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from briskmoe.activation import NAMES as ACTIVATIONS
@@ -20,13 +21,13 @@ DETAIL_COLUMNS = (
 )
 
 
-def located(record: Record, build: Callable[[], Shape], columns: Mapping[str, str] | None = None) -> Shape:
-    """`build()`, with a wrong field blamed on its cell. `columns` names those called otherwise."""
+@contextlib.contextmanager
+def blaming_cells(record: Record, columns: Mapping[str, str] = {}) -> Iterator[None]:
+    """Blames a wrong field of a `Shape` on its cell. `columns` names those called otherwise."""
     try:
-        return build()
+        yield
     except ShapeError as error:
-        column = (columns or {}).get(error.field, error.field)
-        raise record.unserved(column, error.expected) from None
+        raise record.unserved(columns.get(error.field, error.field), error.expected) from None
 
 
 def read_shape(record: Record) -> Shape:
@@ -44,7 +45,8 @@ def read_shape(record: Record) -> Shape:
         "dtype": record.word("dtype") or "bfloat16",
         "activation": _read_activation(record),
     }
-    return located(record, lambda: Shape(**fields))
+    with blaming_cells(record):
+        return Shape(**fields)
 
 
 def _read_activation(record: Record) -> Activation:
@@ -63,19 +65,16 @@ def _read_activation(record: Record) -> Activation:
 
 def shape_cells(shape: Shape) -> dict[str, str]:
     """The cells of `shape`. Details that have their usual value are empty."""
-    usual = _values(Shape(**shape.key._replace(expert_ranks=1, shared=0)._asdict()))
-    usual.update(_activation_values(Activation(shape.activation.name)), activation="silu")
+    plainest = Shape(**shape.key._replace(expert_ranks=1, shared=0)._asdict())
+    usual = vars(plainest) | _numbers(Activation(shape.activation.name)) | {"activation": "silu"}
+    values = vars(shape) | _numbers(shape.activation) | {"activation": shape.activation.name}
     return {
         column: _cell(value) if column in KEY_COLUMNS or value != usual[column] else ""
-        for column, value in _values(shape).items()
+        for column, value in values.items()
     }
 
 
-def _values(shape: Shape) -> dict[str, object]:
-    return {**vars(shape), **_activation_values(shape.activation), "activation": shape.activation.name}
-
-
-def _activation_values(activation: Activation) -> dict[str, object]:
+def _numbers(activation: Activation) -> dict[str, object]:
     return {name: getattr(activation, name) for name in ACTIVATION_NUMBERS}
 
 

@@ -86,21 +86,21 @@ def _value_variants(spec: LayerSpec) -> Iterator[LayerSpec]:
 
 
 def build(
-    contents: Contents, folder: Path, processes: int, report: Callable[[str | None], None]
-) -> Bundle | None:
-    """Calls `report` for each kernel, with the reason if it failed. The others still build."""
+    contents: Contents, folder: Path, processes: int, advance: Callable[[], None]
+) -> tuple[Bundle | None, list[str]]:
+    """Also returns why each kernel that failed did. The others still build."""
     binaries: dict[str, Binary] = {}
+    arch, failures = contents.target.arch, []
     # Processes serve one architecture each: Triton's AMD backend carries state from one to the next.
     with Pool(min(processes, len(contents.kernels)), COMPILE_SECONDS) as pool:
         jobs = {pool.submit(binary_of, each[0], contents.target): each for each in contents.kernels.values()}
         for job in as_completed(jobs):
-            (variant, call), failure = jobs[job], None
+            variant, call = jobs[job]
             try:
                 binaries[variant.key] = job.result()
             except WorkerError as error:
-                failure = f"{call}: {variant.key}: {error}"
-            report(failure)
+                failures.append(f"{arch}, {call}: {variant.key}: {error}")
+            advance()
     if not binaries:
-        return None
-    complete = len(binaries) == len(contents.kernels)
-    return add_to_bundle(folder, contents.target.arch, binaries, contents.rows.values(), complete=complete)
+        return None, failures
+    return add_to_bundle(folder, arch, binaries, contents.rows.values(), complete=not failures), failures

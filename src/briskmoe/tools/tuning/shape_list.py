@@ -1,7 +1,7 @@
 """Lists of shapes: this library's, AITER's, and the tuned tables of either."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -9,7 +9,7 @@ from typing import TypeVar
 from briskmoe.activation import Activation
 from briskmoe.plans.csv_file import Record, UnservedRow
 from briskmoe.plans.shape import DENSE, Shape
-from briskmoe.plans.shape_cells import located, read_shape
+from briskmoe.plans.shape_cells import blaming_cells, read_shape
 from briskmoe.plans.table_file import open_csv, warn_of_misspelt_columns
 from briskmoe.specs import BUCKETS, bucket_of
 
@@ -47,7 +47,7 @@ class ShapeList:
     buckets: dict[Shape, set[int]] = field(default_factory=dict)  # the token buckets asked for
     unserved: list[str] = field(default_factory=list)  # well-formed rows that this release cannot serve
 
-    def add(self, shape: Shape, buckets: tuple[int, ...] = BUCKETS) -> None:
+    def add(self, shape: Shape, buckets: Iterable[int] = BUCKETS) -> None:
         self.buckets.setdefault(shape, set()).update(buckets)
 
 
@@ -103,9 +103,8 @@ def _format(record: Record, formats: Mapping[str, str], element: str) -> str:
 def _read_moe(record: Record) -> Shape:
     element = _look_up(record, "q_dtype_w", ELEMENTS)
     formats = _look_up(record, "q_type", FORMATS)
-    return located(
-        record,
-        lambda: Shape(
+    with blaming_cells(record, MOE_COLUMNS):
+        return Shape(
             format=_format(record, formats, element),
             hidden=record.integer("model_dim"),
             intermediate=record.integer("inter_dim"),
@@ -117,9 +116,7 @@ def _read_moe(record: Record) -> Shape:
             element=element,
             weight_on_input=record.flag("doweight_stage1", default=False),
             dtype=record.word("dtype").rpartition(".")[2] or "bfloat16",
-        ),
-        MOE_COLUMNS,
-    )
+        )
 
 
 def _read_dense(record: Record) -> Shape:
@@ -127,8 +124,5 @@ def _read_dense(record: Record) -> Shape:
     # Of AITER's tables, only those for block scales have no column for the weights' type.
     formats = {"e4m3fn": "fp8_channel" if record.has("q_dtype_w") else "fp8_block"}
     format = record.word("format") or _format(record, formats, element)
-    return located(
-        record,
-        lambda: Shape(format, record.integer("K"), record.integer("N"), kind=DENSE),
-        DENSE_COLUMNS,
-    )
+    with blaming_cells(record, DENSE_COLUMNS):
+        return Shape(format, record.integer("K"), record.integer("N"), kind=DENSE)
