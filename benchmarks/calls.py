@@ -50,8 +50,8 @@ def timed(runs, batches):
     return [timing.microseconds for timing in timings]
 
 
-def batches_of(shape, tokens):
-    return [random_batch(shape, tokens, DEVICE) for _ in range(calls_per_round(tokens))]
+def batches_of(job, tokens):
+    return [job.batch(tokens, index) for index in range(calls_per_round(tokens))]
 
 
 def separate_calls(x, router, shared, experts, rule, gated, first_expert):
@@ -77,7 +77,8 @@ def block(ceilings):
             parts.append((router, random_weights(replace(shape, experts=1, top_k=1), DEVICE)))
         read = ceilings.floor_microseconds(rows.nbytes + parts[0][1].nbytes, 0, fp8=False)
         for tokens in (1, 2, 4, 8):
-            xs, one = [batch[0] for batch in batches_of(shape, tokens)], torch.ones(tokens, 1, device=DEVICE)
+            xs = [batch[0] for batch in batches_of(Job(shape, experts), tokens)]
+            one = torch.ones(tokens, 1, device=DEVICE)
             model = dict(experts=experts, rule=rule, gated=gated, first_expert=(one, 0 * one.int()))
             runs = [
                 lambda x, router, shared, experts=experts: briskmoe.moe_block(x, router, experts, shared),
@@ -85,15 +86,11 @@ def block(ceilings):
             ]
             times = timed(runs, [(x, *part) for x, part in zip(xs, parts)])
             routed = [
-                (x, *briskmoe.moe_block(x, router, experts, shared, return_routing=True)[1:])
+                (x, experts, *briskmoe.moe_block(x, router, experts, shared, return_routing=True)[1:])
                 for x, (router, shared) in zip(xs, parts)
             ]
-            times += timed([layer_call(experts)], routed)
+            times += timed([briskmoe.fused_moe], routed)
             yield name, tokens, *(f"{each:.1f}" for each in (*times, read))
-
-
-def layer_call(experts, **options):
-    return lambda x, weights, ids: briskmoe.fused_moe(x, experts, weights, ids, **options)
 
 
 def batched(ceilings, with_deep_gemm=False):
@@ -134,10 +131,10 @@ def options(ceilings):
     ratios = {tokens: [] for tokens in INVARIANT_TOKENS}
     for preset in HEADLINE:
         shape = replace(PRESETS[preset][-1], precision="a8")
-        experts = random_weights(shape, DEVICE)
-        runs = [layer_call(experts), layer_call(experts, batch_invariant=True)]
+        job = Job(shape, random_weights(shape, DEVICE))
+        runs = [job.run, functools.partial(job.run, batch_invariant=True)]
         for tokens, found in ratios.items():
-            usual, invariant = timed(runs, batches_of(shape, tokens))
+            usual, invariant = timed(runs, batches_of(job, tokens))
             found.append(invariant / usual)
     yield "Tokens", "Geometric mean", *HEADLINE
     for tokens, found in ratios.items():
@@ -146,19 +143,19 @@ def options(ceilings):
 
 def borrowed_call(job, order):
     if order.startswith("AITER"):
-        (run,) = aiter.fused_moe(job, "briskmoe.compat.aiter")(1)
-        return lambda x, weights, ids: run(x, None, weights, ids)
+        return aiter.fused_moe(job, "briskmoe.compat.aiter")(1)[0]
     options = dict(format=job.shape.format, interleaved=False, weight_on_input=False, activation='["silu"]')
-    return functools.partial(borrowed_moe, given=job.tensors | options)
+    given = job.tensors | options
+    return lambda x, experts, weights, ids: borrowed_moe(x, weights, ids, given)
 
 
 def in_place(ceilings):
     """Time on the caller's own weights over time on packed ones."""
     yield "Tokens", *BORROWED_TOKENS
     for order, shape in BORROWED.items():
-        experts = random_weights(shape, DEVICE)
-        runs = [layer_call(experts), borrowed_call(Job(shape, experts), order)]
-        times = (timed(runs, batches_of(shape, tokens)) for tokens in BORROWED_TOKENS)
+        job = Job(shape, random_weights(shape, DEVICE))
+        runs = [briskmoe.fused_moe, borrowed_call(job, order)]
+        times = (timed(runs, batches_of(job, tokens)) for tokens in BORROWED_TOKENS)
         yield order, *(f"{borrowed / packed:.2f}" for packed, borrowed in times)
 
 
@@ -187,7 +184,7 @@ def main():
     ceilings = measure_ceilings(DEVICE, torch.float8_e4m3fn)
     print(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}. Times are in µs.")
     for name in args.tables:
-        header, *rows = ([*map(str, row)] for row in tables[name](ceilings))
+        header, *rows = tables[name](ceilings)
         print(f"\n{markdown(header, rows)}", flush=True)
 
 

@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import json
-import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import serve_engine
+from briskmoe.kernels.runtime.workers import Worker, WorkerError
 from briskmoe.tools.bench.report import markdown
 from serve_engine import CELLS, MODELS
 
@@ -18,52 +18,35 @@ BASELINE = "0"
 ANSWER_SECONDS = 120
 
 
-class EngineFailed(Exception):
-    pass
-
-
 class RemoteEngine:
     """An engine in a process of its own, because a process has the plug-in either on or off."""
 
-    def __init__(self, model, setting, args, folder, make_engine=serve_engine.Engine):
-        self.name, self.log = f"{model} with BRISKMOE_VLLM={setting}", args.out / f"{model}-{setting}.log"
-        self.log.write_bytes(b"")
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        options = dict(model=model, layer_share=args.layers, attention_backend=args.attention_backend)
-        self._process = context.Process(
-            target=serve_engine.answer, args=(theirs, setting, folder, self.log, make_engine, options)
-        )
-        self._process.start()
-        theirs.close()
+    def __init__(self, model, setting, args):
+        self.model, self.setting, self.args = model, setting, args
+        self.log, self.worker = args.out / f"{model}-{setting}.log", Worker(start_method="spawn")
 
-    def receive(self, seconds):
-        if not self._pipe.poll(max(seconds, 0)):
-            raise EngineFailed(f"{self.name} did not answer in time; see {self.log}")
-        try:
-            return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            tail = self.log.read_text(errors="replace")[-2000:]
-            raise EngineFailed(f"{self.name} stopped. {self.log} ends:\n{tail}") from None
+    def start(self, folder, make_engine):
+        """Returns what the engine says about itself."""
+        args = self.args
+        options = dict(model=self.model, layer_share=args.layers, attention_backend=args.attention_backend)
+        setup = self.setting, folder / self.log.stem, self.log, make_engine, options
+        facts = self._call(serve_engine.start, *setup, timeout=args.start_limit)
+        if facts["served_layers"] != (0 if self.setting == BASELINE else facts["layers"]):
+            raise self._failure(f"had {facts['served_layers']} served layers")
+        return facts
 
     def measure(self, cell):
-        with contextlib.suppress(BrokenPipeError):  # receive() says why
-            self._pipe.send(cell)
-        return self.receive(ANSWER_SECONDS)
+        return self._call(serve_engine.measure, cell, timeout=ANSWER_SECONDS)
 
-    def close(self):
-        self._process.kill()
-        self._process.join()
+    def _call(self, job, *arguments, timeout):
+        try:
+            return self.worker.call(job, *arguments, timeout=timeout)
+        except WorkerError as error:
+            raise self._failure(f"stopped ({error})") from None
 
-
-def wait_for_start(engines, deadline):
-    """What each engine of one model says about itself, by setting."""
-    results = {setting: engine.receive(deadline - time.monotonic()) for setting, engine in engines.items()}
-    for setting, result in results.items():
-        if result["served_layers"] != (0 if setting == BASELINE else result["layers"]):
-            engine = engines[setting]
-            raise EngineFailed(f"{engine.name} had {result['served_layers']} served layers; see {engine.log}")
-    return results
+    def _failure(self, what):
+        self.worker.stop()
+        return WorkerError(f"{self.model} with BRISKMOE_VLLM={self.setting} {what}; see {self.log}")
 
 
 def measure_in_turns(engines, rounds):
@@ -132,31 +115,22 @@ def describe(records):
 def compare(args, make_engine=serve_engine.Engine):
     """Prints the tables, writes serve.json, and returns the exit status. One model may fail alone."""
     args.out.mkdir(parents=True, exist_ok=True)
-    deadline, records, started = time.monotonic() + args.start_limit, [], {}
+    settings, records = dict.fromkeys([BASELINE, *args.settings]), []
+    models = {model: {each: RemoteEngine(model, each, args) for each in settings} for model in args.models}
     with contextlib.ExitStack() as stack:
-        models = {model: {} for model in args.models}
-        for model, engines in models.items():
-            for setting in dict.fromkeys([BASELINE, *args.settings]):
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                engines[setting] = RemoteEngine(model, setting, args, folder, make_engine)
-                stack.callback(engines[setting].close)
-
-        @contextlib.contextmanager
-        def failing_alone(model):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        threads, starts = stack.enter_context(ThreadPoolExecutor(len(models) * len(settings))), {}
+        for engine in (engine for engines in models.values() for engine in engines.values()):
+            stack.callback(engine.worker.stop)
+            starts[engine] = threads.submit(engine.start, folder, make_engine)
+        wait(starts.values())  # one that is still busy would disturb the timings
+        for engines in models.values():
             try:
-                yield
-            except EngineFailed as failure:
-                print(f"FAILED: {failure}", file=sys.stderr)
-                for engine in models[model].values():  # one that is still busy would disturb the timings
-                    engine.close()
-
-        for model, engines in models.items():
-            with failing_alone(model):
-                started[model] = wait_for_start(engines, deadline)
-        for model, facts in started.items():
-            with failing_alone(model):
-                records += summarize(facts, measure_in_turns(models[model], args.rounds))
+                facts = {setting: starts[engine].result() for setting, engine in engines.items()}
+                records += summarize(facts, measure_in_turns(engines, args.rounds))
                 (args.out / "serve.json").write_text(json.dumps(records))
+            except WorkerError as failure:
+                print(f"FAILED: {failure}", file=sys.stderr)
     if records:
         print(describe(records))
     return int({record["model"] for record in records} != set(args.models))

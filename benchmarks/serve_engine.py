@@ -9,6 +9,7 @@ import json
 import os
 import statistics
 import time
+import traceback
 import zlib
 from unittest import mock
 
@@ -56,18 +57,26 @@ def write_config(folder, model, **changes):
     (folder / "config.json").write_text(json.dumps(config | changes))
 
 
-def answer(pipe, setting, folder, log, make_engine, options):
-    """An engine's process: sends the engine's facts, then a sample for each cell that it is asked for."""
-    with log.open("a") as file:
+def start(setting, folder, log, make_engine, options):
+    """Builds this process's engine, and returns its facts."""
+    global _engine
+    folder.mkdir()
+    with log.open("w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     os.environ |= DEFAULT_ENVIRONMENT | dict(os.environ)
     os.environ |= {"BRISKMOE_VLLM": setting, "VLLM_CACHE_ROOT": str(folder / "cache")}
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "2"}
-    engine = make_engine(folder, **options)
-    pipe.send(engine.facts)
-    while True:
-        pipe.send(engine.measure(pipe.recv()))
+    try:
+        _engine = make_engine(folder, **options)
+    except Exception:
+        traceback.print_exc()  # the caller gets only its last line
+        raise
+    return _engine.facts
+
+
+def measure(cell):
+    return _engine.measure(cell)
 
 
 def fill_weights(loader, model, config):
