@@ -80,7 +80,8 @@ def test_scales_that_need_other_kernels_load_unless_a_graph_holds_the_old(device
         pytest.skip("only Hopper's layout depends on the range of the scales")
     model = full_model("mxfp4")
     experts, wide = experts_of(model, device=device), experts_of(full_model("mxfp4_span40"))
-    inputs, before = random_inputs(model, 512, 2).to(device), addresses(experts)
+    # So small a layer gets an FP8 GEMM only in a long batch.
+    inputs, before = random_inputs(model, 8192, 2).to(device), addresses(experts)
     if captured_at:
         run(experts, inputs, precision=captured_at)
         if device == "cuda":

@@ -91,7 +91,8 @@ def test_each_convention(name, quantization, tmp_path, monkeypatch):
     ],
 )
 def test_files_from_compressed_tensors(preset, weights, tmp_path):
-    written = writers.compressed_tensors(preset, weights, **SIZES)
+    with torch.compiler.set_stance("force_eager"):  # older releases take a minute to compile their rounding
+        written = writers.compressed_tensors(preset, weights, **SIZES)
     for name in [name for name in written.tensors if name.endswith("up_proj.input_scale")]:
         written.tensors[name] = written.tensors[name.replace("up_proj", "gate_proj")]  # as vLLM demands
     if preset.startswith(("W4A16", "W8A16")):  # vLLM holds these scales in the model's dtype
