@@ -1,21 +1,11 @@
-"""AITER's integer enums."""
+"""AITER's integer enums. Unlike an IntEnum, they print as its tables spell them: `QuantType.per_Token`."""
 
 import enum
 
 __all__ = ["ActivationType", "QuantType"]
 
 
-class _Named(enum.IntEnum):
-    """Prints as `QuantType.per_Token`, which is how AITER's tables and logs spell it."""
-
-    def __str__(self) -> str:
-        return f"{type(self).__name__}.{self.name}"
-
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
-
-
-class QuantType(_Named):
+class QuantType(int, enum.Enum):
     No = 0
     per_Tensor = 1
     per_Token = 2
@@ -26,7 +16,7 @@ class QuantType(_Named):
     per_1024x128 = 7
 
 
-class ActivationType(_Named):
+class ActivationType(int, enum.Enum):
     No = -1
     Silu = 0
     Gelu = 1
