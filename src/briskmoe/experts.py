@@ -137,14 +137,16 @@ class Experts(PackedModule):
 
         `precision` and `activation` replace the checkpoint's own.
         """
-        from briskmoe.checkpoints import read_layer
+        from briskmoe.checkpoints.checkpoint import Checkpoint
+        from briskmoe.checkpoints.layer import read_layer
+        from briskmoe.checkpoints.sources import open_source
 
         check_precision(precision, FORMATS["unquantized"])
         device = check_device(device, torch.device("cpu"))
-        shard = {"tp_rank": tp_rank, "tp_size": tp_size, "ep_rank": ep_rank, "ep_size": ep_size}
         if not isinstance(activation, Activation | None):
             activation = Activation(activation)
-        arguments = read_layer(source, layer, revision=revision, activation=activation, **shard)
+        checkpoint = Checkpoint(open_source(source, revision), activation=activation)
+        arguments = read_layer(checkpoint, layer, (tp_rank, tp_size), (ep_rank, ep_size))
         arguments.update(device=device, precision=precision or arguments.get("precision"))
         return cls._build(arguments)
 

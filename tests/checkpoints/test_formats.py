@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from briskmoe import Activation, Experts, fused_moe
-from briskmoe.checkpoints import read_layer
+from briskmoe.checkpoints.checkpoint import Checkpoint
+from briskmoe.checkpoints.layer import read_layer
 from briskmoe.checkpoints.shapes import read_shapes
+from briskmoe.checkpoints.sources import open_source
 from briskmoe.plans.shape import Shape
 from support import checkpoint_writers as writers
 from support.checkpoint_writers import MAKERS, MODULE
@@ -250,7 +252,7 @@ def test_other_stacks(tmp_path, stored):
 
 
 def test_static_activation_scales_are_the_largest_of_any_expert(tmp_path):
-    arguments = read_layer(writers.compressed_tensors("FP8").save(tmp_path), 0)
+    arguments = read_layer(Checkpoint(open_source(writers.compressed_tensors("FP8").save(tmp_path))), 0)
     assert (float(arguments["input_scale"]), float(arguments["intermediate_scale"])) == (11 / 64, 12 / 64)
 
 
@@ -374,4 +376,4 @@ def test_a_clamp_after_silu_that_is_listed_by_layer(tmp_path):
 def test_the_routing_weight_on_the_input(tmp_path, settings):
     written = writers.unquantized(experts=1)
     written.config |= settings
-    assert read_layer(written.save(tmp_path), 0)["weight_on_input"] is True
+    assert read_layer(Checkpoint(open_source(written.save(tmp_path))), 0)["weight_on_input"] is True

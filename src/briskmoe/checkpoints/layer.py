@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from briskmoe.activation import Activation
 from briskmoe.checkpoints.checkpoint import Checkpoint
 from briskmoe.checkpoints.files import Tensors
 from briskmoe.checkpoints.layouts import INPUT_SCALES, Place, layout_of
@@ -15,45 +14,29 @@ from briskmoe.checkpoints.naming import ExpertsModule
 from briskmoe.checkpoints.scales import scale_fault
 from briskmoe.checkpoints.schemes import Scheme
 from briskmoe.checkpoints.shards import cut, local_channels, local_experts
-from briskmoe.checkpoints.sources import Source, open_source
 from briskmoe.checks.arguments import check_integer
 from briskmoe.formats.registry import FORMATS
 
+Rank = tuple[int, int]  # and the number of ranks
 _MAX_LAYER = 1 << 16
 
 
-def read_layer(
-    source: Source,
-    layer: int,
-    *,
-    revision: str | None = None,
-    tp_rank: int = 0,
-    tp_size: int = 1,
-    ep_rank: int = 0,
-    ep_size: int = 1,
-    activation: Activation | None = None,
-) -> dict[str, Any]:
+def read_layer(checkpoint: Checkpoint, layer: int, tp: Rank = (0, 1), ep: Rank = (0, 1)) -> dict[str, Any]:
     """The arguments of `Experts.from_quantized` for one layer, as CPU tensors with the gate rows first.
 
     Expert parallelism gives each rank a run of experts, and tensor parallelism a run of intermediate
     channels in steps of 32. Where they do not divide, the first ranks take more.
     """
     check_integer("layer", layer, 0, _MAX_LAYER)
-    checkpoint = Checkpoint(open_source(source, revision), activation=activation)
     config = checkpoint.config.layer(layer)
     config.check_family()  # first, since its experts may not be found
     module = checkpoint.experts_of_layer(layer)
-    return read_shard(checkpoint, module, config, (tp_rank, tp_size), (ep_rank, ep_size))
+    return read_shard(checkpoint, module, config, tp, ep)
 
 
 def read_shard(
-    checkpoint: Checkpoint,
-    module: ExpertsModule,
-    config: LayerConfig,
-    tp: tuple[int, int] = (0, 1),
-    ep: tuple[int, int] = (0, 1),
+    checkpoint: Checkpoint, module: ExpertsModule, config: LayerConfig, tp: Rank = (0, 1), ep: Rank = (0, 1)
 ) -> dict[str, Any]:
-    """`tp` and `ep` are each a rank and a size."""
     config.check_family()
     tensors, activation = checkpoint.tensors, config.activation
     layout = layout_of(tensors, module, config)

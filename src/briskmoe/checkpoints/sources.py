@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from briskmoe.checkpoints.staging import recover
+from briskmoe.plans.files import read_bytes
 
 Source = str | os.PathLike[str]
 Settings = dict[str, Any]
@@ -33,10 +34,7 @@ class Files(ABC):
         path = self.path(file)
         if path is None:
             return None
-        with path.open("rb") as stream:
-            data = stream.read(_MAX_JSON_BYTES + 1)
-        if len(data) > _MAX_JSON_BYTES:
-            raise ValueError(f"{path} is too large; expected at most {_MAX_JSON_BYTES >> 20} MiB of JSON")
+        data = read_bytes(path, _MAX_JSON_BYTES)
         try:
             content = json.loads(data.decode(json.detect_encoding(data), errors="replace"))
         except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from briskmoe.checkpoints.checkpoint import Checkpoint
-from briskmoe.checkpoints.layer import read_shard
+from briskmoe.checkpoints.layer import read_layer
 from briskmoe.checkpoints.sources import open_source
 from briskmoe.cli import bench_aiter
 from briskmoe.cli.shape_options import (
@@ -149,10 +149,8 @@ def _checkpoint_subjects(
     checkpoint, tp, ep = Checkpoint(source, activation=args.activation), args.tp or 1, args.ep or 1
     layers = (module.layer for module in checkpoint.experts_modules if not module.is_aside)
     layer = min(layers, default=0) if args.layer is None else args.layer
-    module, config = checkpoint.experts_of_layer(layer), checkpoint.config.layer(layer)
-    arguments = read_shard(checkpoint, module, config, (0, tp), (0, ep))
-    experts = Experts.from_quantized(**arguments, device=device)
-    top_k = args.top_k or config.size("top_k")
+    experts = Experts.from_quantized(**read_layer(checkpoint, layer, (0, tp), (0, ep)), device=device)
+    top_k = args.top_k or checkpoint.config.layer(layer).size("top_k")
     if top_k is None:
         raise ValueError(f"--top-k: the config of {args.checkpoint} gives none; expected the option")
     stack = experts._layer.spec.up
