@@ -24,8 +24,8 @@ RANKED = candidates(*problem(SHAPE, 4, CARD), CARD)
 
 
 def events(work=None, limits=None, **fakes):
-    tuner = Tuner(CARD, "cpu", limits or Limits(2, candidates=1000), fake_jobs(**fakes))
-    return list(tuner.tune(work or {SHAPE: {4}}))
+    with fake_jobs(**fakes):
+        return list(Tuner(CARD, "cpu", limits or Limits(2, candidates=1000)).tune(work or {SHAPE: {4}}))
 
 
 def of_kind(kind, found):
@@ -109,7 +109,7 @@ def test_a_time_limit_cuts_the_search_but_leaves_no_row_out():
 def tune_command(tmp_path, monkeypatch):
     monkeypatch.setattr(tune, "_gpu", lambda name: ("cpu", CARD))
     monkeypatch.setattr(tune, "require_compiler", lambda: None)
-    monkeypatch.setattr(tune, "Tuner", lambda *arguments: Tuner(*arguments, fake_jobs()))
+    monkeypatch.setattr(tune, "run", fake_jobs()(tune.run))
     shapes = tmp_path / "my_untuned.csv"
     shapes.write_text("format,hidden,intermediate,experts,top_k\nfp8_channel,256,128,8,2\n")
     common = [

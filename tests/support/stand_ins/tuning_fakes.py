@@ -3,13 +3,15 @@
 A plan's time is the sum of its stages' costs. `faults` says how a plan fails instead.
 """
 
+import contextlib
 import os
 import time
 import zlib
 from functools import partial
+from unittest import mock
 
+from briskmoe.tools.tuning import benchmark, tuner
 from briskmoe.tools.tuning.benchmark import WrongResult
-from briskmoe.tools.tuning.tuner import Jobs
 
 TOO_MANY_EXPERTS = 1000
 
@@ -19,8 +21,13 @@ def cost(plan):
     return 100 + sum(zlib.crc32(f"{role}{plan.path}{stage}".encode()) % 1000 / 50 for role, stage in stages)
 
 
+@contextlib.contextmanager
 def fake_jobs(faults=None, compile_seconds=0):
-    return Jobs(partial(_compile, faults or {}, compile_seconds), _set_up, partial(_time, faults or {}))
+    with (
+        mock.patch.object(tuner, "compile_before", partial(_compile, faults or {}, compile_seconds)),
+        mock.patch.multiple(benchmark, set_up=_set_up, time_plan=partial(_time, faults or {})),
+    ):
+        yield
 
 
 def _compile(faults, seconds, call, key, deadline):

@@ -1,6 +1,5 @@
 """Checks and times plans on the device. This runs in a worker, because a kernel may crash or hang."""
 
-import abc
 import copy
 import math
 from collections.abc import Iterable, Sequence
@@ -31,8 +30,12 @@ class WrongResult(Exception):
     pass
 
 
-class _Subject(abc.ABC):
-    """A random layer, a batch and its exact result."""
+class Benchmark:
+    """A random layer, one long batch and its exact result. Every bucket uses slices of that batch.
+
+    Its first half is routed evenly and its second unevenly, since the best plan for one can be poor for the
+    other. The timed calls take turns at them.
+    """
 
     def __init__(self, shape: Shape, largest_bucket: int, target: Target, device: str) -> None:
         torch.manual_seed(0)
@@ -48,13 +51,32 @@ class _Subject(abc.ABC):
             _copies_of(layer) if shape.kind in (DENSE, BATCHED) else [layer]
         )
 
-    @abc.abstractmethod
     def time(self, bucket: int, plan: Plan) -> float:
         """Microseconds for one call. Raises WrongResult if any row of any call is wrong."""
+        out = self.batch.out
+        ragged = bucket // 2 + 1  # the bucket's shortest batch
+        out[: bucket + 1].fill_(math.nan)
+        self._run(bucket, plan, 0, self._slice(0, ragged))
+        self._check(plan, self._rows([0], ragged))
+        if not out[ragged : bucket + 1].isnan().all():
+            raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
 
-    @abc.abstractmethod
+        experts_read = min(self.shape.experts, cdiv(bucket * self.shape.top_k, self.shape.expert_ranks))
+        calls = min(self._calls(bucket, experts_read), len(out) // bucket)
+        halves = 2 if bucket >= _LEAST_UNEVEN_BUCKET else 1
+        starts = [call % halves * (len(out) // 2) + call // halves * bucket for call in range(calls)]
+        batches = [(bucket, plan, call, self._slice(start, bucket)) for call, start in enumerate(starts)]
+        for *_, batch in batches:
+            batch.out.fill_(math.nan)
+        timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
+        self._check(plan, self._rows(starts, bucket))
+        return timing.microseconds
+
     def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
         """Activations, routing weights and ids."""
+        tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
+        halves = (random_batch(self.shape, tokens, self.device, is_uneven=each) for each in (False, True))
+        return map(torch.cat, zip(*halves))
 
     def _calls(self, bucket: int, experts_read: int) -> int:
         """In one timed round."""
@@ -76,39 +98,6 @@ class _Subject(abc.ABC):
             raise WrongResult(f"a row is off by {worst:.3g}; the bound is {WORST_ROW_FACTOR * bound:.3g}")
         if len(rows) >= 32 and overall > bound:
             raise WrongResult(f"the result is off by {overall:.3g}; the bound is {bound}")
-
-
-class Benchmark(_Subject):
-    """Every bucket uses slices of one long batch.
-
-    Its first half is routed evenly and its second unevenly, since the best plan for one can be poor for the
-    other. The timed calls take turns at them.
-    """
-
-    def time(self, bucket: int, plan: Plan) -> float:
-        out = self.batch.out
-        ragged = bucket // 2 + 1  # the bucket's shortest batch
-        out[: bucket + 1].fill_(math.nan)
-        self._run(bucket, plan, 0, self._slice(0, ragged))
-        self._check(plan, self._rows([0], ragged))
-        if not out[ragged : bucket + 1].isnan().all():
-            raise WrongResult(f"a batch of {ragged} tokens wrote past its last row")
-
-        experts_read = min(self.shape.experts, cdiv(bucket * self.shape.top_k, self.shape.expert_ranks))
-        calls = min(self._calls(bucket, experts_read), len(out) // bucket)
-        halves = 2 if bucket >= _LEAST_UNEVEN_BUCKET else 1
-        starts = [call % halves * (len(out) // 2) + call // halves * bucket for call in range(calls)]
-        batches = [(bucket, plan, call, self._slice(start, bucket)) for call, start in enumerate(starts)]
-        for *_, batch in batches:
-            batch.out.fill_(math.nan)
-        timing = time_calls(self._run, batches, self.device, rounds=ROUNDS)
-        self._check(plan, self._rows(starts, bucket))
-        return timing.microseconds
-
-    def _inputs(self, largest_bucket: int) -> Iterable[torch.Tensor]:
-        tokens = max(largest_bucket, min(largest_bucket * calls_per_round(1), 4096))
-        halves = (random_batch(self.shape, tokens, self.device, is_uneven=each) for each in (False, True))
-        return map(torch.cat, zip(*halves))
 
     def _slice(self, start: int, tokens: int) -> Batch:
         x, weights, ids, out = (tensor[start : start + tokens] for tensor in self.batch[:4])
@@ -141,7 +130,7 @@ class BlockBenchmark(Benchmark):
         return x, *(each.to(self.device) for each in route(x[:, self.columns].cpu(), self.shape.top_k))
 
 
-class BatchedBenchmark(_Subject):
+class BatchedBenchmark(Benchmark):
     """Every bucket uses the first rows of each expert. Calls take turns at even and uneven counts."""
 
     def time(self, bucket: int, plan: Plan) -> float:
@@ -174,7 +163,7 @@ class BatchedBenchmark(_Subject):
 
 
 HARMLESS_ERRORS = (WrongResult.__name__, "OutOfResources")  # these leave the device usable
-_held: list[_Subject] = []
+_held: list[Benchmark] = []
 
 
 def set_up(shape: Shape, largest_bucket: int, target: Target, device: str) -> None:

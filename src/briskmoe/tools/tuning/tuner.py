@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -87,17 +87,9 @@ def layer_of(shape: Shape) -> Shape:
     )
 
 
-class Jobs(NamedTuple):
-    """What the workers run."""
-
-    compile: Callable[[LayerCall, str, float], bool] = compile_before
-    set_up: Callable[[Shape, int, Target, str], None] = benchmark.set_up
-    time: Callable[[int, Plan], float] = benchmark.time_plan
-
-
 class Tuner:
-    def __init__(self, target: Target, device: str, limits: Limits, jobs: Jobs | None = None) -> None:
-        self._target, self._device, self._limits, self._jobs = target, device, limits, jobs or Jobs()
+    def __init__(self, target: Target, device: str, limits: Limits) -> None:
+        self._target, self._device, self._limits = target, device, limits
         self._worker = Worker()
         self._prepared: Shape | None = None  # the layer that the worker holds
         self._pool: Pool
@@ -160,7 +152,7 @@ class Tuner:
             for key in keys:
                 # Kernels such as the sort are shared between layers, whose deadlines differ.
                 if (name := f"{layer!r} {key}") not in self._kernels:
-                    job = self._jobs.compile, call, key, deadline
+                    job = compile_before, call, key, deadline
                     self._kernels[name] = self._pool.submit(*job, priority=priority)
             self._needs[entry] = [self._kernels[f"{layer!r} {key}"] for key in keys]
 
@@ -262,7 +254,7 @@ class Tuner:
             raise WorkerError(f"does not compile: {error}") from None
         try:
             self._set_up(layer)
-            return self._worker.call(self._jobs.time, bucket, plan, timeout=self._limits.hang_seconds)
+            return self._worker.call(benchmark.time_plan, bucket, plan, timeout=self._limits.hang_seconds)
         except WorkerError as error:
             if isinstance(error, WorkerLost) or not str(error).startswith(benchmark.HARMLESS_ERRORS):
                 self._discard_worker()
@@ -272,7 +264,7 @@ class Tuner:
     def _set_up(self, layer: Shape) -> None:
         if self._prepared != layer:
             where = layer, self._largest, self._target, self._device
-            self._worker.call(self._jobs.set_up, *where, timeout=SET_UP_SECONDS)
+            self._worker.call(benchmark.set_up, *where, timeout=SET_UP_SECONDS)
             self._prepared = layer
 
     def _discard_worker(self) -> None:
