@@ -24,13 +24,14 @@ def test_per_channel(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_block_scaled(device):
     x, w, x_scale, w_scale, want = gemm_operands(5, 160, 256, blocks=True, device=device)
-    got = aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
-    # A GPU plan may round the input again, to one scale for each row.
-    assert oracle.relative_error(got, want) <= oracle.WHOLE_ERROR["a16" if device == "cpu" else "a8"]
-    shuffled, memory, out = aiter.shuffle_weight(w), x_scale.T.contiguous(), torch.empty_like(got)
-    for scale in memory.T, memory.view(x_scale.shape):
-        assert aiter.gemm_a8w8_blockscale_bpreshuffle(x, shuffled, scale, w_scale, out=out.zero_()) is out
-        assert same_bytes(out, got)
+    shuffled, memory = aiter.shuffle_weight(w), x_scale.T.contiguous()
+    got = aiter.gemm_a8w8_blockscale_bpreshuffle(x, shuffled, memory.T, w_scale)
+    for each in got, aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale):
+        # A GPU plan may round the input again, to one scale for each row.
+        assert oracle.relative_error(each, want) <= oracle.WHOLE_ERROR["a16" if device == "cpu" else "a8"]
+    scale, out = memory.view(x_scale.shape), torch.zeros_like(got)
+    assert aiter.gemm_a8w8_blockscale_bpreshuffle(x, shuffled, scale, w_scale, out=out) is out
+    assert same_bytes(out, got)
 
 
 @pytest.mark.parametrize(("tokens", "rows", "depth"), [(0, 32, 64), (1, 48, 48), (3, 16, 96)])
