@@ -144,11 +144,11 @@ def _store_quantized(
             _store_narrower(out.scales, exponents, rows, start, 32, G)
         elif G.output_scales == "unit":
             scale = fp8_scale(gl.max(gl.abs(hidden), 1), FP8)
-            codes = encode_fp8(hidden, scale, FP8)
+            codes = encode_fp8(hidden, scale, FP8, VIA_FP16=False)
             _store_narrower(out.scales, scale[:, None], rows, start, 128, G)
         else:
             scale = gl.full([G.tile.block_m], 0, gl.float32, gl.SliceLayout(1, hidden.type.layout))
-            codes = encode_fp8(hidden, scale + gl.load(fixed_scale), FP8)
+            codes = encode_fp8(hidden, scale + gl.load(fixed_scale), FP8, VIA_FP16=False)
         _store(out.data, codes, rows, start, offsets, G.stack.outputs, G)
 
 

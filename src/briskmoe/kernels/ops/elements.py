@@ -47,9 +47,13 @@ def fp8_scale(magnitude: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def encode_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
-    scaled = values * (1.0 / scale)[:, None]
-    return tl.clamp(scaled, -_largest(FP8), _largest(FP8), tl.PropagateNan.ALL).to(FP8)
+def encode_fp8(values: tl.tensor, scale: tl.tensor, FP8: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
+    """`VIA_FP16` allows for sm_89, where Triton truncates to fp16 first."""
+    scaled = tl.clamp(values * (1.0 / scale)[:, None], -_largest(FP8), _largest(FP8), tl.PropagateNan.ALL)
+    if VIA_FP16:  # rounded to odd, a value just past a tie stays past it
+        bits = scaled.to(tl.int32, bitcast=True)
+        scaled = ((bits | (bits & 0x1FFF) + 0x1FFF) & ~0x1FFF).to(tl.float32, bitcast=True)
+    return scaled.to(FP8)
 
 
 @triton.jit

@@ -38,6 +38,7 @@ class _Conversion:
     is_fnuz: bool
     keeps_scale: bool
     dependent: bool
+    via_fp16: bool
     beside_sort: bool = False
 
     @property
@@ -160,7 +161,7 @@ def _conversion(source: Activations, precision: str, target: Target, in_mma_orde
     (x, scales), columns, dependent = source, source.data.shape[1], target.dependent_launch
     group = 0 if scales is None else columns // scales.shape[-1]
     traits = x.dtype == torch.float8_e4m3fnuz, group == columns and x.dtype == target.fp8
-    return _Conversion(columns, precision, in_mma_order, group, *traits, dependent)
+    return _Conversion(columns, precision, in_mma_order, group, *traits, dependent, target.arch == "sm_89")
 
 
 @functools.cache
@@ -275,7 +276,7 @@ def _convert_rows(
         elif C.precision == "a4":
             store_mxfp4(out, values, row, is_row, first, COLUMNS)
         else:
-            values = encode_fp8(values, scale, TYPE) if C.precision == "a8" else values.to(TYPE)
+            values = encode_fp8(values, scale, TYPE, C.via_fp16) if C.precision == "a8" else values.to(TYPE)
             if C.in_mma_order:
                 values = _in_mma_order(values, C)
             column = first + tl.arange(0, WIDTH)[None, :]

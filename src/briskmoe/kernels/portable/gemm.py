@@ -122,7 +122,7 @@ def _store_hidden(
             else:
                 scale = tl.zeros([hidden.shape[0]], tl.float32) + tl.load(fixed_scale)
             tl.store(out.scales + row * ((G.stack.outputs + WIDTH - 1) // WIDTH) + block, scale, exists)
-            hidden = encode_fp8(hidden, scale, out.data.dtype.element_ty)  # type: ignore[attr-defined]
+            hidden = encode_fp8(hidden, scale, out.data.dtype.element_ty, VIA_FP16=True)  # type: ignore[attr-defined]
         inside = exists[:, None] & (column < G.stack.outputs)
         tl.store(out.data + row[:, None] * G.stack.outputs + column, hidden, inside)
 
