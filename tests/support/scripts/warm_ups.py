@@ -65,7 +65,7 @@ if __name__ == "__main__":
     report = {"cold": warm_up(), "another layer": warm_up()}
     del os.environ["TRITON_KERNEL_DUMP"]  # Triton 3.8's own dump prints a warning, and the audit must not
 
-    layer, batch = synthetic.random_weights(LAYER, "cpu"), synthetic.random_batch(LAYER, 65, "cpu")
+    layer, batch = synthetic.random_weights(LAYER, "cpu"), synthetic.random_batch(LAYER, 8192, "cpu")
     with recording() as launches:
         briskmoe.fused_moe(batch[0], layer, *batch[1:])
     audited = next(launch for launch in launches if launch.kernel.audit)
