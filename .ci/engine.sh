@@ -7,7 +7,8 @@ python=$PWD/build/$engine/bin/python
 "$base" -m venv --without-pip "build/$engine"
 site() { "$1" -c 'import site; print(site.getsitepackages()[0])'; }
 echo "import site; site.addsitedir('$(site "$base")')" >"$(site "$python")/base.pth"
-torch=$("$base" -c 'from importlib.metadata import version; print(version("torch"))')
+version() { "${2:-$python}" -c "from importlib.metadata import version; print(version('$1'))"; }
+torch=$(version torch "$base")
 
 # Plug-ins of pytest that PYTHON declares may be missing from the older packages that now come first.
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 HF_HUB_OFFLINE=1
@@ -29,5 +30,5 @@ for each in map(Requirement, requires(sys.argv[1])):
 END
     )
     "${pip[@]}" "torch==$torch" "${undeclared[@]}" "${wanted[@]}"
-    echo "$("$python" -m pip list --format=freeze | grep -E "^($engine|transformers)==" | xargs), at $SECONDS s"
+    echo "$engine $(version "$engine"), transformers $(version transformers), at $SECONDS s"
 }
