@@ -44,10 +44,11 @@ PREFILL = 8192
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*)")
 
 
-def launches(shape, path, bucket, target, inputs=None, skipped=None):
-    """Those of the rules' choice on `path`, without the product whose role is `skipped`."""
+def launches(shape, path, bucket, target, inputs=None, skipped=None, preferred=None):
+    """Of the rules' first plan on `path` at the `preferred` precision, without the `skipped` product."""
     layer, call = problem(shape, bucket, target, path=path, **inputs or {})
-    call = LayerCall(shape, call, candidates(layer, call, target)[0], target)
+    plan = max(candidates(layer, call, target), key=lambda each: each.up.precision == preferred)
+    call = LayerCall(shape, call, plan, target)
     return [launch for launch in call.launches() if not skipped or role_of(launch) != skipped]
 
 
@@ -89,7 +90,7 @@ def sample(target):
         path, bucket = [(DIRECT, 1), (SMALL_BATCH, 16), (GROUPED, PREFILL)][(index + turn // 3) % 3]
         shape = replace(LAYER, format=format, element="", scale_dtype="", precision="a16")
         yield f"{format} {path}", launches(shape, path, bucket, target, skipped=("up", "down")[index % 2])
-    yield "prefill", launches(LAYER, GROUPED, PREFILL, target, skipped="down")
+    yield "prefill", launches(LAYER, GROUPED, PREFILL, target, skipped="down", preferred="a8")
     dense = Shape("fp8_block", 6144, 2624, kind=DENSE)
     yield "dense", launches(dense, *[(SMALL_BATCH, 16), (GROUPED, 256)][turn % 2], target)
     yield "block", block(target, LAYER)
