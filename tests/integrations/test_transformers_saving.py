@@ -5,8 +5,6 @@ import re
 
 import pytest
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -44,6 +42,10 @@ def assert_reads_back(model, folder):
 
 
 def decoded_by_compressed_tensors(folder, module):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
     settings = json.loads((folder / "config.json").read_text())["quantization_config"]
     (scheme,) = QuantizationConfig.model_validate(settings).config_groups.values()
     assert any(re.match(target.removeprefix("re:"), module) for target in scheme.targets)

@@ -23,6 +23,7 @@ from briskmoe.specs import ARCHITECTURES, target
 from support.stand_ins import scaled_mma
 
 _PAIRED = re.compile(r"((?:add|sub|mul|fma)[.a-z]*)\.f32x2\s+([^;]+);")
+_FLOAT_MAXIMUM = re.compile(r"redux\.sync\.max\.f32\s+([^;]+);")
 
 
 def install(arch):
@@ -45,7 +46,8 @@ def assembled(compiled):
     """For sm_90, by the ptxas that Triton takes for the other card."""
     if "tcgen05" in (ptx := compiled.asm["ptx"]):
         raise unittest.SkipTest("Hopper cannot run tcgen05")
-    ptx = re.sub(r"\.target sm_\w+", ".target sm_90", scaled_mma.emulated(_PAIRED.sub(_singly, ptx)))
+    ptx = _FLOAT_MAXIMUM.sub(_by_shuffles, _PAIRED.sub(_singly, ptx))
+    ptx = re.sub(r"\.target sm_\w+", ".target sm_90", scaled_mma.emulated(ptx))
     cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
     if path := cache.get_file("sm_90.cubin"):
         return Path(path).read_bytes()
@@ -69,6 +71,15 @@ def _singly(found):
     for half in ("low", "high"):
         text += f"{operation}.f32 {', '.join(f'{half}{at}' for at in range(len(operands) + 1))}; "
     return f"{{ .reg .b32 low<4>, high<4>; {text}mov.b64 {result}, {{low0, high0}}; }}"
+
+
+def _by_shuffles(found):
+    """Blackwell's float32 maximum over a warp. It traps unless all lanes take part."""
+    result, value, lanes = found[1].split(", ")
+    text = f"setp.ne.b32 some, {lanes}, -1; @some trap; mov.b32 best, {value}; "
+    for distance in (1, 2, 4, 8, 16):
+        text += f"shfl.sync.bfly.b32 other, best, {distance}, 31, -1; max.f32 best, best, other; "
+    return f"{{ .reg .pred some; .reg .b32 best, other; {text}mov.b32 {result}, best; }}"
 
 
 if __name__ == "__main__":
