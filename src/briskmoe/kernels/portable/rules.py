@@ -80,6 +80,8 @@ def _stages(stack: StackSpec, precision: str, block_m: int, groups: int, target:
     tiles = []
     for block_n, block_k in shapes:
         warps = 8 if block_n * max(block_m, block_k // 2) >= 128 * 128 else 4
+        if precision == "a8" and target.arch.startswith("sm_10") and block_n * block_m >= 128 * 128:
+            continue  # two sets of sums, read from tensor memory, spill
         if target.is_amd:
             warps = min(warps, block_n * block_m // _MFMA_RESULTS)
             if precision == "a8" and block_n * block_m * block_k >= 128**3:

@@ -45,7 +45,9 @@ def resources_of(compiled: "CompiledKernel") -> Resources:
     from briskmoe.kernels.runtime.compiler import dump_cubin
 
     listing = dump_cubin(compiled, "-res-usage")
-    return Resources(_number("REG:", listing), _number("STACK:", listing), compiled.metadata.shared)
+    stack = _number("STACK:", listing)
+    is_used = stack and " STL" in dump_cubin(compiled, "-sass")  # LLVM can leave a frame that nothing touches
+    return Resources(_number("REG:", listing), stack if is_used else 0, compiled.metadata.shared)
 
 
 def _code_object_note(hsaco: bytes, key: bytes) -> int:

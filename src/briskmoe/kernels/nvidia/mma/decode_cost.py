@@ -26,7 +26,8 @@ def by_expert_us(stack: StackSpec, tile: Tile, path: str, call: CallSpec, target
     work = _work(stack, tile, call, tiles, 0)
     if path == SMALL_BATCH and stack.experts > 1:  # a program starts for every slot
         idle = max(call.slots_per_expert(stack.experts) * stack.experts / tiles - 1, 0) * work.programs
-        work = work._replace(idle_cycles=idle * tile.warps * _IDLE_WARP[stack.bits])
+        scan = _IDLE_WARP[stack.bits] * call.ranks(stack.experts)  # of the other ranks' ids too
+        work = work._replace(idle_cycles=idle * tile.warps * scan)
     return cost.microseconds(work, target)
 
 

@@ -123,6 +123,7 @@ def prefill_widths(block_m: int) -> tuple[int, ...]:
 def prefill_registers(stack: StackSpec, precision: str, tile: Tile) -> int:
     """The register cap of a prefill GEMM. A lane has one accumulator for each token."""
     decoded = 0 if stack.element == "bf16" else 8 if precision == "a16" else 4
+    decoded += 4 * (stack.element == "int4" and stack.group == 32)  # each MMA has scales of its own
     weights = 2 * (2 * stack.bits + 2 * scale_words(stack) + decoded)
     return _register_cap(round_up(tile.block_m + weights + tile.block_m // 8 + 44, 8), tile)
 
