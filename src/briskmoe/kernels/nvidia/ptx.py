@@ -11,8 +11,7 @@ _EVICTION_MARK = gl.constexpr(tile_eviction.MARK)
 
 
 @gluon.constexpr_function
-def _load_text(count: int, is_once: bool, fetched: int, is_masked: bool) -> str:
-    qualifiers = ".L1::no_allocate" * is_once + f".L2::{fetched}B" * bool(fetched)
+def _load_text(count: int, qualifiers: str, is_masked: bool) -> str:
     registers = ", ".join(f"${index}" for index in range(count))
     load = f"ld.global{qualifiers}{f'.v{count}' if count > 1 else ''}.b32 {{{registers}}}, [${count}];"
     if not is_masked:
@@ -27,18 +26,13 @@ def _load_constraints(count: int, is_masked: bool) -> str:
 
 
 @gluon.jit
-def load_words(
-    address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr, FETCHED: gl.constexpr = 0
-) -> gl.tuple:
-    """`COUNT` adjacent words. With `ONCE` they pass by the L1 cache, which is left to the activations.
-
-    `FETCHED` asks L2 for all of the 128 or 256 bytes around them.
-    """
+def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, ONCE: gl.constexpr) -> gl.tuple:
+    """`COUNT` adjacent words. With `ONCE` they pass by the L1 cache, which is left to the activations."""
     if COUNT > 4:
         words = load_words(address, mask, 4, ONCE) + load_words(address + 4, mask, COUNT - 4, ONCE)
     else:
         words = gl.inline_asm_elementwise(
-            _load_text(COUNT, ONCE, FETCHED, mask is not None),
+            _load_text(COUNT, ".L1::no_allocate" if ONCE else "", mask is not None),
             _load_constraints(COUNT, mask is not None),
             [address] if mask is None else [address, mask.to(gl.int32)],
             (gl.int32, gl.int32, gl.int32, gl.int32)[:COUNT],

@@ -70,8 +70,6 @@ def load_codes(
     RUNS: gl.constexpr = G.stack.bits  # in a step
     AT_ONCE: gl.constexpr = min(COUNT, 4)
     ONCE: gl.constexpr = _fills_sectors(G.stack, AT_ONCE, ROWS_APART)
-    # A load takes 64 bytes of each row, and memory is slower in such pieces.
-    FETCHED: gl.constexpr = max(16 * G.stack.bits, 128) if G.stack.layout == "strided" else 0
     start, words = step[0] * RUNS + lane % 4, ()
     upper = stack.codes + row_offsets(expert, row * G.stack.halves, "codes", G)
     rows = upper, upper + _half_distance(G.stack, "codes", ROWS_APART)
@@ -82,8 +80,11 @@ def load_codes(
         halves = ()
         for half in gl.static_range(2):
             address = rows[half].to(gl.pointer_type(gl.int32)) + start * _run_distance(G.stack)
-            address += distance * _run_distance(G.stack) + first % 4
-            halves += (ptx.load_words(address, None, AT_ONCE, ONCE, FETCHED),)
+            halves += (
+                ptx.load_words(
+                    address + (distance * _run_distance(G.stack) + first % 4), None, AT_ONCE, ONCE
+                ),
+            )
         for index in gl.static_range(AT_ONCE):
             words += (halves[0][index], halves[1][index])
     return words
