@@ -55,13 +55,15 @@ def fused_moe(
     check_order(deterministic, batch_invariant, path)
     device, hidden = experts.device, experts.hidden_size
     check_input(x, device)
-    if x.dim() != 2 or x.shape[1] != hidden:
+    if len(shape := x.shape) != 2 or shape[1] != hidden:
         raise shape_error("x", x, f"[T, {hidden}]")
     check_input_scale(x, x_scale)
     batch = batch_of((x, weights, ids, out, x_scale, expert_map, row_count, None))
-    check_routing(batch, device)
+    check_routing(batch, shape[0], device)
     options = check_output(x, out, hidden), precision, path, not deterministic, batch_invariant
-    if not (ops.tracing(x) or any_requires_grad(x, weights, x_scale, out)):
+    # Spelled out for the usual call, where each function costs a percent of the host's time.
+    is_plain = x_scale is None and out is None and not (x.requires_grad or weights.requires_grad)
+    if not ops.tracing(x) and (is_plain or not any_requires_grad(x, weights, x_scale, out)):
         return dispatch.moe(experts._layer, batch, call_options(*options))
     tensors = ops.detached(x, weights, ids, x_scale, expert_map, row_count)
     result = ops.fused_moe(*tensors, experts._operands, experts._description, *options)

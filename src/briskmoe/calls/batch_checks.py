@@ -97,9 +97,8 @@ def check_output(x: torch.Tensor, out: torch.Tensor | None, columns: int) -> tor
     return out.dtype
 
 
-def check_routing(batch: Batch, device: torch.device) -> None:
-    x, weights, ids, _, _, expert_map, row_count, _ = batch
-    tokens = x.shape[0]
+def check_routing(batch: Batch, tokens: int, device: torch.device) -> None:
+    _, weights, ids, _, _, expert_map, row_count, _ = batch
     check_tensor("weights", weights, FLOATS, device)
     shape = check_tensor("ids", ids, INDICES, device).shape
     if len(shape) != 2 or shape[0] != tokens or shape[1] > MAX_TOP_K:

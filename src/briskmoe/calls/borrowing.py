@@ -70,7 +70,7 @@ def _run(
     if x.dim() != 2 or x.shape[1] != spec.up.columns:
         raise shape_error("x", x, f"[T, {spec.up.columns}]")
     batch = Batch(x, weights, ids, None)
-    check_routing(batch, x.device)
+    check_routing(batch, x.shape[0], x.device)
     stacks = strided.lend(spec.up, *tensors[:3]), strided.lend(spec.down, *tensors[3:6])  # type: ignore[arg-type]
     options = call_options(x.dtype, precision or spec.up.format.default_precision, None, False, False)
     return dispatch.moe(Layer(spec, stacks, *tensors[6:]), batch, options)

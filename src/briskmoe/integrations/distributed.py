@@ -74,7 +74,7 @@ class ExpertParallel(torch.nn.Module):
         check_tensor("x", x, FLOATS, self.experts.device)
         if x.dim() != 2 or x.shape[1] != self.experts.hidden_size:
             raise shape_error("x", x, f"[tokens, {self.experts.hidden_size}]")
-        check_routing(Batch(x, weights, ids, None), x.device)
+        check_routing(Batch(x, weights, ids, None), x.shape[0], x.device)
         if not ids.shape[1]:
             raise shape_error("ids", ids, f"[{len(x)}, top_k]")
 
