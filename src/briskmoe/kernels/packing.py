@@ -48,7 +48,7 @@ def pack(
 
 
 def unpack(spec: StackSpec, packed: PackedStack, experts: slice = slice(None)) -> WeightStack:
-    if spec.addressing:
+    if spec.is_borrowed:
         plain = strided.unpack(spec, packed, experts)
     else:
         some = PackedStack._make(tensor if tensor is None else tensor[experts] for tensor in packed)

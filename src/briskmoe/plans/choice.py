@@ -43,7 +43,7 @@ def choose(layer: LayerSpec, call: CallSpec, target: Target) -> Choice:
                 has_other_bits and row.shape.kind == MOE
             )
             # The other sources are checked when they are made; there the layer's own values are the cause.
-            if source == tables.USER and not (is_for_other_calls or layer.up.addressing):
+            if source == tables.USER and not (is_for_other_calls or layer.up.is_borrowed):
                 _warn_once(row)
         else:
             borrowed = f", borrowed from {row.card}" if tables.is_borrowed(row, target) else ""

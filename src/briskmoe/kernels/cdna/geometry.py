@@ -40,13 +40,9 @@ class Geometry(Gemm):
         return self.stack.format.has_blocks
 
     @property
-    def is_borrowed(self) -> bool:
-        return self.stack.addressing is not None
-
-    @property
     def pairs_halves(self) -> bool:
         """Of two fragments, one is 16 gate rows and the other their up rows, which are whole tiles."""
-        return self.is_borrowed and self.stack.gated and self.fragments > 1
+        return self.stack.is_borrowed and self.stack.gated and self.fragments > 1
 
     @property
     def is_halved(self) -> bool:
@@ -134,7 +130,7 @@ class Geometry(Gemm):
         if self.path == GROUPED:
             return 256
         unit = 16 + self.fragments * self.stack.bits + 2  # activations, codes and scales
-        unit += (self.fragments - 1) * (self.is_borrowed and self.is_mx)
+        unit += (self.fragments - 1) * (self.stack.is_borrowed and self.is_mx)
         in_flight = max(self.units, 2) if self.loops_over_n else self.tile.stages
         needed = in_flight * unit + 12 * self.fragments + 48
         return next((count for count in (128, 168) if needed <= count), 256)

@@ -79,7 +79,7 @@ def _load_codes(
     piece = quarter * (WORDS // 4) + word // 4 if G.precision == "a16" else quarter + word // 4 * 4
     piece += thread // (64 * G.waves_n) * WORDS
     column = piece * (128 // WORDS)
-    if G.is_borrowed:
+    if G.stack.is_borrowed:
         start, offsets = _locate(expert, first, unit, thread, fragment, column, "codes", G)
         words, offsets = _words_of(codes) + (start >> 4) * 4, (offsets >> 4) * 4  # visibly aligned
     else:
@@ -108,7 +108,7 @@ def _load_exponents(
     thread = along(64 * G.tile.warps, 0, 2, LAYOUT)
     fragment, own_unit = thread // 64 % G.waves_n * G.fragments, thread // (64 * G.waves_n)
     column = own_unit * 128 + thread // 16 % 4 * 32
-    if G.is_borrowed:
+    if G.stack.is_borrowed:
         fragments, columns = fragment[:, None] + indices(G.fragments, 1, 2, LAYOUT), column[:, None]
         start, offsets = _locate(expert, first, unit, thread[:, None], fragments, columns, "group_scale", G)
         loaded = _load(scales + start, offsets, columns, COLUMNS_LEFT, G).to(gl.int32)
@@ -161,7 +161,7 @@ def _exponents(words: gl.tensor, first: gl.tensor, G: gl.constexpr) -> gl.tensor
     """[thread, fragment, 1], in the low byte."""
     LAYOUT: gl.constexpr = lane_layout(G)
     words = pin(words)
-    if G.is_borrowed:
+    if G.stack.is_borrowed:
         exponents = gl.expand_dims(words, 2)
     else:
         if G.fragments < 4:
@@ -224,7 +224,7 @@ def multiply(
     added = gl.zeros_like(sums) if SCALES_SUMS else sums
     # Unless it is pinned, a later unit's arithmetic moves up, and waits for that unit's load too early.
     codes = pin(weights[0]) if G.precision == "a16" else weights[0]
-    if G.is_halved and G.is_borrowed:  # negative zero would be NaN, so a zero loses its sign
+    if G.is_halved and G.stack.is_borrowed:  # negative zero would be NaN, so a zero loses its sign
         codes &= (codes & 0x7F7F7F7F) + 0x7F7F7F7F | 0x7F7F7F7F
     if G.precision == "a16" and G.is_mx:
         scales = (_exponents(weights[1], first, G) & 255) << 23
