@@ -26,7 +26,10 @@ def test_block_scaled(device):
     x, w, x_scale, w_scale, want = gemm_operands(5, 160, 256, blocks=True, device=device)
     shuffled, memory = aiter.shuffle_weight(w), x_scale.T.contiguous()
     got = aiter.gemm_a8w8_blockscale_bpreshuffle(x, shuffled, memory.T, w_scale)
-    for each in got, aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale):
+    plain = aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
+    if device == "cpu":  # on a GPU, one kernel scales the weights and the other their sums
+        assert same_bytes(got, plain)
+    for each in got, plain:
         # A GPU plan may round the input again, to one scale for each row.
         assert oracle.relative_error(each, want) <= oracle.WHOLE_ERROR["a16" if device == "cpu" else "a8"]
     scale, out = memory.view(x_scale.shape), torch.zeros_like(got)
