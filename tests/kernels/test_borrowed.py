@@ -11,7 +11,7 @@ from briskmoe.kernels.operands import Layer
 from briskmoe.specs import PATHS, LayerSpec
 from support.layers import random_inputs, random_model
 from support.oracles import oracle
-from support.rig import DEVICE, MAIN, NEEDS_MMA, Rig, case, shuffled
+from support.rig import DEVICE, MAIN, NEEDS_MMA, NEEDS_WGMMA, Rig, case, shuffled
 
 
 def interleaved(rows):
@@ -87,18 +87,50 @@ def check_every_schedule(rig, dtype=torch.bfloat16):
             rig.check(inputs, next(plan for plan in rig.plans(inputs) if plan.schedule == f"mma.{name}"))
 
 
+STRIDED = [
+    ("bf16", "rows", "halves"),
+    ("fp16", "sliced", "ungated"),
+    ("fp8_tensor", "sliced", "interleaved"),
+    ("fp8_block", "rows", "halves"),
+    ("mxfp4", "rows", "interleaved"),
+]
+
+
+def shuffled_rig(storage, sizes, is_interleaved):
+    rig = Rig(MAIN, random_model(storage, 3, *sizes, biases=True))
+    specs, stacks = shuffled(rig.model, is_interleaved)
+    rig.spec = LayerSpec(specs)
+    rig.layer = Layer(rig.spec, stacks)
+    return rig
+
+
+def check_pipelined(rig, block_m):
+    """Experts have whole tiles and ragged ones, and the last block of rows is not full."""
+    inputs = random_inputs(rig.model, 300, top_k=2)
+    plans = (plan for plan in rig.plans(inputs) if plan.schedule == "wgmma.pipelined")
+    rig.check(inputs, next(plan for plan in plans if plan.up.tile.block_m == block_m))
+
+
+@pytest.mark.gpu
+@NEEDS_WGMMA
+@pytest.mark.parametrize(("layer", "block_m"), list(zip(STRIDED, (128, 32, 64, 96, 16))))
+def test_strided_weights_in_the_pipelined_gemm(layer, block_m, monkeypatch):
+    check_pipelined(borrowing_rig(*lent(*layer, DEVICE, (640, 384)), monkeypatch), block_m)
+
+
+@pytest.mark.gpu
+@NEEDS_WGMMA
+@pytest.mark.parametrize(
+    ("storage", "is_interleaved", "block_m"),
+    [("fp8_channel_fnuz", False, 128), ("fp8_block", False, 32), ("mxfp4", False, 64), ("mxfp4", True, 128)],
+)
+def test_shuffled_weights_in_the_pipelined_gemm(storage, is_interleaved, block_m):
+    check_pipelined(shuffled_rig(storage, (640, 384), is_interleaved), block_m)
+
+
 @pytest.mark.gpu
 @NEEDS_MMA
-@pytest.mark.parametrize(
-    ("storage", "order", "gate"),
-    [
-        ("bf16", "rows", "halves"),
-        ("fp16", "sliced", "ungated"),
-        ("fp8_tensor", "sliced", "interleaved"),
-        ("fp8_block", "rows", "halves"),
-        ("mxfp4", "rows", "interleaved"),
-    ],
-)
+@pytest.mark.parametrize(("storage", "order", "gate"), STRIDED)
 def test_strided_weights_in_the_mma_kernels(storage, order, gate, monkeypatch):
     rig = borrowing_rig(*lent(storage, order, gate, DEVICE, (416, 160)), monkeypatch)
     check_every_schedule(rig, torch.float16 if storage == "fp16" else torch.bfloat16)
@@ -116,8 +148,4 @@ def test_strided_weights_in_the_mma_kernels(storage, order, gate, monkeypatch):
     ],
 )
 def test_shuffled_weights_in_the_mma_kernels(storage, sizes, is_interleaved):
-    rig = Rig(MAIN, random_model(storage, 3, *sizes, biases=True))
-    specs, stacks = shuffled(rig.model, is_interleaved)
-    rig.spec = LayerSpec(specs)
-    rig.layer = Layer(rig.spec, stacks)
-    check_every_schedule(rig)
+    check_every_schedule(shuffled_rig(storage, sizes, is_interleaved))

@@ -87,7 +87,7 @@ class Gemm:
     is_shared: bool = False  # of a shared expert, which has no routing
     input_group: int = 0  # columns that share the scale of FP8 activations; 0 for a whole row
     output_precision: str = "a16"
-    permutes_output: bool = False  # into the order of columns that the next GEMM's MMAs need
+    output_run: int = 0  # the `mma_run` of `quantize.prepare` in which the next GEMM reads the output
     is_block_scaled: bool = False  # the MMA applies the groups' scales
     slab: int = 0  # rows of each expert that one launch multiplies; 0 for all
     evicts_weights: bool = False  # from L2, before anything else

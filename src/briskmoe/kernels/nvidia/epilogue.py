@@ -70,6 +70,18 @@ def _with_bias(
 
 
 @gluon.jit
+def _in_mma_order(column: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
+    """Where `quantize.prepare` would put a column at a16."""
+    lane = column // RUN & 3
+    if RUN == 32:
+        place = column & -128 | (column & 24) << 2 | (column & 3) << 3 | lane << 1 | column >> 2 & 1
+    else:
+        place = column & -4 * RUN + 1 | (column & RUN - 2) << 2 | lane << 1
+        place = gl.max_contiguous(gl.multiple_of(place, 2), 2)
+    return place
+
+
+@gluon.jit
 def _store(
     results: gl.tensor,
     out: gl.tensor,
@@ -85,9 +97,8 @@ def _store(
     # Only two bits of the token index depend on the lane. The rest folds into immediate offsets.
     own, constant = token & 6, token & ~6
     inside = (constant < tile.tokens - own) & (column < G.stack.outputs)[None, :]
-    if G.permutes_output:  # as `quantize.prepare` gives it
-        column = column & -31 | (column & 6) << 2 | (column & 24) >> 2
-        column = gl.max_contiguous(gl.multiple_of(column, 2), 2)
+    if G.output_run:
+        column = _in_mma_order(column, G.output_run)
     PITCH: gl.constexpr = G.slab if G.slab else G.stack.outputs
     address = out + ((tile.start + own).to(gl.int64) * PITCH + column[None, :]) + constant * PITCH
     gl.store(address, results.to(out.dtype.element_ty), inside)

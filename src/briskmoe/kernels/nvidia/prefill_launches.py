@@ -8,6 +8,7 @@ import torch
 
 from briskmoe.kernels.layouts.fragments import from_row
 from briskmoe.kernels.nvidia import slabs
+from briskmoe.kernels.nvidia.mma.limits import run_columns
 from briskmoe.kernels.operands import Activations, Batch, Launcher, Layer, Routing
 from briskmoe.kernels.ops.chunking import bytes_per_token, in_chunks
 from briskmoe.kernels.ops.combine import combine
@@ -31,7 +32,12 @@ def _gemms(
         replace(each, is_block_scaled=_is_block_scaled(each, target))
         for each in gemms_of(spec, call, plan, target)
     )
-    return [replace(up, permutes_output=down.precision == "a16" and "a16" in kind.PERMUTED), down]
+    return [replace(up, output_run=_run_of(kind, down) * (down.precision == "a16")), down]
+
+
+def _run_of(kind: type[GroupedGemm], gemm: Gemm) -> int:
+    """The order in which it reads activations, as `quantize.prepare` takes that."""
+    return run_columns(gemm.stack) * (gemm.precision in kind.PERMUTED)
 
 
 def _is_block_scaled(gemm: Gemm, target: Target) -> bool:
@@ -49,14 +55,14 @@ def sorted_batch(
     count = slabs.slab_count(spec, call, plan)
     width, inter = spec.down.rows // count, spec.up.outputs
     up_gemm, down_gemm = _gemms(kind, spec, call, plan, target)
-    is_once = kind.HAS_L2_HINTS and slabs.reads_weights_once(spec, call, plan)
+    is_once = kind.HAS_L2_HINTS and not spec.up.is_borrowed and slabs.reads_weights_once(spec, call, plan)
     in_l2, expert_tiles = (
         is_once and slabs.keeps_results_in_l2(spec, call),
         slabs.expert_tiles(spec, call, plan),
     )
     up = kind(replace(up_gemm, evicts_weights=is_once), target)
     down = kind(replace(down_gemm, slab=width if count > 1 else 0, evicts_weights=in_l2), target)
-    permuted = [each in kind.PERMUTED for each in plan.precisions]
+    runs = _run_of(kind, up_gemm), _run_of(kind, down_gemm)
     is_read_after_a_sum = count > 1 and plan.down.precision == "a16"
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
@@ -65,7 +71,7 @@ def sorted_batch(
         if _reads_input_as_it_is(kind, call, plan):
             order = sort()
         else:
-            order, x = prepare_beside_sort(sort, x, plan.up.precision, target, layer.input_scale, permuted[0])
+            order, x = prepare_beside_sort(sort, x, plan.up.precision, target, layer.input_scale, runs[0])
         if slots * inter <= out.numel() and not is_read_after_a_sum:  # `out` is free until the first sum
             hidden = Activations(out.view(torch.bfloat16).view(-1)[: slots * inter].view(slots, inter))
         else:
@@ -75,7 +81,7 @@ def sorted_batch(
         if plan.down.precision != "a16":  # one scale for a whole row, which no tile of the up GEMM knows
             filled = order.tile_count[1:] if routing.expert_map is not None else None
             rounding = plan.down.precision, target, layer.intermediate_scale
-            hidden = prepare(hidden, *rounding, in_mma_order=permuted[1], filled=filled)
+            hidden = prepare(hidden, *rounding, mma_run=runs[1], filled=filled)
         results = out.new_empty((slots, width), dtype=torch.bfloat16)
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
@@ -87,23 +93,22 @@ def sorted_batch(
 
 def batched(kind: type[GroupedGemm], spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:
     """Every row keeps its place, so the down GEMM writes the output itself."""
-    up, down = (
-        kind(replace(each, weighted=False), target) for each in _gemms(kind, spec, call, plan, target)
-    )
-    permuted = [each in kind.PERMUTED for each in plan.precisions]
+    gemms = _gemms(kind, spec, call, plan, target)
+    up, down = (kind(replace(each, weighted=False), target) for each in gemms)
+    runs = [_run_of(kind, each) for each in gemms]
 
     def run(layer: Layer, batch: Batch) -> None:
         counts, rows, x = batch.counts, batch.x.shape[0], Activations(batch.x, batch.x_scale)
         assert counts is not None
         order = list_rows(counts, rows // spec.up.experts, plan.up.tile.block_m, target)
         if not _reads_input_as_it_is(kind, call, plan):
-            x = prepare_counted(x, counts, plan.up.precision, target, layer.input_scale, permuted[0])
+            x = prepare_counted(x, counts, plan.up.precision, target, layer.input_scale, runs[0])
         hidden = Activations(batch.out.new_empty((rows, spec.up.outputs), dtype=torch.bfloat16))
         up(x, layer.up, None, order, hidden.data)
         del x
         if plan.down.precision != "a16":
             rounding = plan.down.precision, target, layer.intermediate_scale
-            hidden = prepare_counted(hidden, counts, *rounding, permuted[1])
+            hidden = prepare_counted(hidden, counts, *rounding, runs[1])
         down(hidden, layer.down, None, order, batch.out)
 
     return run

@@ -77,6 +77,13 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def advance(address: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
+    """In its own pair of registers. After a plain addition, ptxas would move the halves into a shared pair."""
+    operands = [address, count, size]
+    return gl.inline_asm_elementwise("mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", operands, gl.int64, False, 1)
+
+
+@gluon.jit
 def exit_where(condition: gl.tensor) -> None:
     text: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; @p exit; }"
     gl.inline_asm_elementwise(text, "=r,r", [condition.to(gl.int32)], gl.int32, is_pure=False, pack=1)
@@ -128,8 +135,8 @@ def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def lane_in_quad(like: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [like & 0], gl.int32, True, 1) & 3
+def lane_of(like: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [like & 0], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -33,7 +33,7 @@ _PROGRAMS_PER_SM = 8  # for expert-major input, whose programs loop over the row
 class _Conversion:
     columns: int
     precision: str
-    in_mma_order: bool
+    mma_run: int
     source_group: int  # columns that share a scale of FP8 input
     is_fnuz: bool
     keeps_scale: bool
@@ -62,8 +62,8 @@ def empty_activations(
     return Activations(like.new_empty((rows, columns // 2), dtype=torch.uint8), exponents)
 
 
-def _empty_like(source: Activations, precision: str, in_mma_order: bool, target: Target) -> Activations:
-    stored = "a8" if precision == "a4" and in_mma_order else precision  # see `store_mxfp4_words`
+def _empty_like(source: Activations, precision: str, mma_run: int, target: Target) -> Activations:
+    stored = "a8" if precision == "a4" and mma_run else precision  # see `store_mxfp4_words`
     return empty_activations(source.data, len(source.data), source.data.shape[1], stored, target)
 
 
@@ -86,12 +86,15 @@ def prepare(
     target: Target,
     fixed_scale: torch.Tensor | None = None,
     *,
-    in_mma_order: bool = False,
+    mma_run: int = 0,
     filled: torch.Tensor | None = None,
 ) -> Activations:
-    """Rows from `filled[0]` on are skipped. The last launch must not have written that number."""
-    out = _empty_like(source, precision, in_mma_order, target)
-    _launch(source, out, fixed_scale, filled, _conversion(source, precision, target, in_mma_order), target)
+    """Rows from `filled[0]` on are skipped. The last launch must not have written that number.
+
+    With `mma_run`, the columns come in the order of an MMA whose lanes have that many adjacent weights.
+    """
+    out = _empty_like(source, precision, mma_run, target)
+    _launch(source, out, fixed_scale, filled, _conversion(source, precision, target, mma_run), target)
     return out
 
 
@@ -101,13 +104,13 @@ def prepare_beside_sort(
     precision: str,
     target: Target,
     fixed_scale: torch.Tensor | None,
-    in_mma_order: bool,
+    mma_run: int,
 ) -> tuple[Order, Activations]:
     """Launches `sort`, then `prepare`, which does not wait for it."""
     # Allocated first, so that the sort's wait covers this memory's last user, which may be another thread.
-    out = _empty_like(source, precision, in_mma_order, target)
+    out = _empty_like(source, precision, mma_run, target)
     order = sort()
-    how = replace(_conversion(source, precision, target, in_mma_order), beside_sort=target.dependent_launch)
+    how = replace(_conversion(source, precision, target, mma_run), beside_sort=target.dependent_launch)
     _launch(source, out, fixed_scale, None, how, target)
     return order, out
 
@@ -135,13 +138,13 @@ def prepare_counted(
     precision: str,
     target: Target,
     fixed_scale: torch.Tensor | None,
-    in_mma_order: bool,
+    mma_run: int,
 ) -> Activations:
     """As `prepare`, for the first `counts` rows of each expert. Scales are [E, capacity, G]."""
     rows, experts, scales = len(source.data), counts.shape[0], source.scales
-    how = _conversion(source, precision, target, in_mma_order)
+    how = _conversion(source, precision, target, mma_run)
     kernel, height = _kernel(_convert_counted, how, target)
-    out = _empty_like(source, precision, in_mma_order, target)
+    out = _empty_like(source, precision, mma_run, target)
     source, strides = _as_bytes(source), (0, 0, 0) if scales is None else scales.stride()
     grid = min(cdiv(rows // experts, height), cdiv(_PROGRAMS_PER_SM * target.sm_count, experts)), experts
     launch(
@@ -157,11 +160,11 @@ def prepare_counted(
     return out
 
 
-def _conversion(source: Activations, precision: str, target: Target, in_mma_order: bool) -> _Conversion:
+def _conversion(source: Activations, precision: str, target: Target, mma_run: int) -> _Conversion:
     (x, scales), columns, dependent = source, source.data.shape[1], target.dependent_launch
     group = 0 if scales is None else columns // scales.shape[-1]
     traits = x.dtype == torch.float8_e4m3fnuz, group == columns and x.dtype == target.fp8
-    return _Conversion(columns, precision, in_mma_order, group, *traits, dependent, target.arch == "sm_89")
+    return _Conversion(columns, precision, mma_run, group, *traits, dependent, target.arch == "sm_89")
 
 
 @functools.cache
@@ -188,9 +191,13 @@ def _read(source: Activations, rows: tl.tuple, first: tl.constexpr, C: tl.conste
 
 @triton.jit
 def _in_mma_order(values: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A lane's eight adjacent weights meet these columns of the MMA."""
-    runs = tl.reshape(values, [values.numel // 32, 4, 4, 2])
-    runs = tl.permute(runs, (0, 3, 1, 2)) if C.precision == "a8" else tl.permute(runs, (0, 2, 1, 3))
+    """A lane's adjacent weights meet these columns of the MMA."""
+    RUN: tl.constexpr = C.mma_run
+    if RUN == 32:  # nibbles in their given order decode as columns j and j + 4
+        runs = tl.permute(tl.reshape(values, [values.numel // 128, 4, 4, 2, 4]), (0, 2, 4, 1, 3))
+    else:
+        runs = tl.reshape(values, [values.numel // (4 * RUN), 4, RUN // 2, 2])
+        runs = tl.permute(runs, (0, 3, 1, 2)) if C.precision == "a8" else tl.permute(runs, (0, 2, 1, 3))
     return tl.reshape(runs, values.shape)
 
 
@@ -264,20 +271,20 @@ def _convert_rows(
                 scale = tl.maximum(scale, tl.max(tl.abs(_read(source, rows, first, C)), 1))
             scale = fp8_scale(scale, TYPE)
         tl.store(out.scales + row, scale, is_row)
-    elif C.precision == "a4" and C.in_mma_order:
+    elif C.precision == "a4" and C.mma_run:
         top = tl.full([HEIGHT], 1, tl.int32)
         for first in tl.static_range(0, COLUMNS, WIDTH):
             top = tl.maximum(top, mx_exponent(largest_bits(_read(source, rows, first, C), 1)))
         tl.store(out.scales + row, tl.where(top == 255, float("nan"), decode_e8m0(top)), is_row)
     for first in tl.static_range(0, COLUMNS, WIDTH):
         values = _read(source, rows, first, C)
-        if C.precision == "a4" and C.in_mma_order:
+        if C.precision == "a4" and C.mma_run:
             store_mxfp4_words(out, values, top, row, is_row, first, COLUMNS)
         elif C.precision == "a4":
             store_mxfp4(out, values, row, is_row, first, COLUMNS)
         else:
             values = encode_fp8(values, scale, TYPE, C.via_fp16) if C.precision == "a8" else values.to(TYPE)
-            if C.in_mma_order:
+            if C.mma_run:
                 values = _in_mma_order(values, C)
             column = first + tl.arange(0, WIDTH)[None, :]
             tl.store(out.data + row[:, None] * COLUMNS + column, values, is_row[:, None] & (column < COLUMNS))

@@ -88,8 +88,8 @@ def multiply_tiles(
     frags, part, lane = place
     if G.role == "dense" and G.dependent:
         # Any kernel may come before, so even weights are read after the wait.
-        for index in gl.static_range(0 if G.stack.is_borrowed else len(frags)):
-            in_place.prefetch_rows(stack, row_of(frags[index], lane, 0, G), part, lane, G)
+        for index in gl.static_range(0 if G.stack.layout == "shuffled" else len(frags)):
+            in_place.prefetch_rows(stack, row_of(frags[index], lane, 0, G), part, lane, rows_apart(G), G)
         await_inputs(G.dependent)
     elif G.role == "up" and not G.is_shared:
         if order is None and row_block == 0:

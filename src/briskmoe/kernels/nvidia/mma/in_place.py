@@ -7,20 +7,15 @@ columns than in a packed fragment, and the activations are read to match.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from briskmoe.kernels.layouts import fragments, strided
+from briskmoe.kernels.layouts import strided
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.mma import limits
 from briskmoe.kernels.operands import PackedStack
-from briskmoe.kernels.ops.addressing import offset_of_column, row_offsets
+from briskmoe.kernels.ops.addressing import offset_of_column, offset_of_row, row_offsets
 from briskmoe.specs import StackSpec
 
-_run_distance = gluon.constexpr_function(limits.run_distance)
-
-
-@gluon.constexpr_function
-def run_columns(stack: StackSpec) -> int:
-    """How many adjacent columns a lane has."""
-    return 8 if stack.layout == fragments.NAME else 128 // stack.bits
+run_columns = gluon.constexpr_function(limits.run_columns)
+run_distance = gluon.constexpr_function(limits.run_distance)
 
 
 @gluon.constexpr_function
@@ -79,11 +74,9 @@ def load_codes(
             distance = gl.minimum(distance, G.stack.columns // run_columns(G.stack) - 1 - start)
         halves = ()
         for half in gl.static_range(2):
-            address = rows[half].to(gl.pointer_type(gl.int32)) + start * _run_distance(G.stack)
+            address = rows[half].to(gl.pointer_type(gl.int32)) + start * run_distance(G.stack)
             halves += (
-                ptx.load_words(
-                    address + (distance * _run_distance(G.stack) + first % 4), None, AT_ONCE, ONCE
-                ),
+                ptx.load_words(address + (distance * run_distance(G.stack) + first % 4), None, AT_ONCE, ONCE),
             )
         for index in gl.static_range(AT_ONCE):
             words += (halves[0][index], halves[1][index])
@@ -111,9 +104,15 @@ def load_scales(
 
 @gluon.jit
 def prefetch_rows(
-    stack: PackedStack, row: gl.tensor, part: gl.tensor, lane: gl.tensor, G: gl.constexpr
+    stack: PackedStack,
+    row: gl.tensor,
+    part: gl.tensor,
+    lane: gl.tensor,
+    ROWS_APART: gl.constexpr,
+    G: gl.constexpr,
 ) -> None:
     """Brings the first round of a row-major fragment into L2. More would hold up the preceding kernel."""
-    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k)
+    SIZE: gl.constexpr = min(G.stack.columns, 128 * G.tile.stages * G.tile.split_k) * G.stack.bits // 8
     is_mine = (lane // 4 % G.tile.split_k == part) & (lane % 4 < 2)
-    ptx.prefetch_bytes(stack.codes + (row + lane % 2).to(gl.int64) * G.stack.columns, SIZE, is_mine)
+    offset = offset_of_row(row + lane % 2 * ROWS_APART, "codes", G)
+    ptx.prefetch_bytes(stack.codes + offset, SIZE, is_mine)

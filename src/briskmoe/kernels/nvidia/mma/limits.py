@@ -14,6 +14,11 @@ def sums_in_down_gemm(plan: Plan) -> bool:
     return plan.schedule in ("mma.direct", "mma.small_batch_summed")
 
 
+def run_columns(stack: StackSpec) -> int:
+    """How many adjacent columns a lane has."""
+    return 8 if stack.layout == layout.NAME else 128 // stack.bits
+
+
 def run_distance(stack: StackSpec) -> int:
     """Words from one 16 bytes of an unpacked row to the next, or 0 if it does not lie in such runs."""
     codes, items = stack.where.codes, 8 if stack.bits == 16 else 16

@@ -14,6 +14,7 @@ from briskmoe.specs import DIRECT, GROUPED, SMALL_BATCH, CallSpec, Feature, Laye
 
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # a shared expert in these GEMMs is read once for each tile of tokens
+_LAYOUTS = fragments.NAME, *strided.NAMES
 _LAUNCHES = "briskmoe.kernels.nvidia.mma.launches"
 
 Widths = tuple[int, ...]  # the values of block_m
@@ -62,14 +63,15 @@ def _cost(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> float
 def _holds_shared(layer: LayerSpec, shared: LayerSpec, call: CallSpec) -> bool:
     # A much wider one would run long on the few programs that its share of the routed tiles gives it.
     is_narrow = shared.down.columns <= call.top_k * layer.down.columns
-    return call.bucket <= _MOST_SHARED_TOKENS and shared.up.layout == fragments.NAME and is_narrow
+    is_read = shared.up.layout in _LAYOUTS and not limits.why_not_in_place(shared)
+    return call.bucket <= _MOST_SHARED_TOKENS and is_read and is_narrow
 
 
 def _streamed(name: str, path: str, widths: Widths, *, sums: bool = False) -> Schedule:
     return Schedule(
         name=f"mma.{name}",
         path=path,
-        layouts=(fragments.NAME, *strided.NAMES),
+        layouts=_LAYOUTS,
         features=Feature.MMA,
         why_not_weights=limits.why_not_in_place,
         why_not=partial(_why_not, widths),

@@ -12,7 +12,7 @@ from briskmoe.kernels.nvidia import prefill_launches, ptx
 from briskmoe.kernels.nvidia.epilogue import epilogue_of
 from briskmoe.kernels.nvidia.wgmma import audit
 from briskmoe.kernels.nvidia.wgmma.consumer import consume
-from briskmoe.kernels.nvidia.wgmma.pipeline import allocate
+from briskmoe.kernels.nvidia.wgmma.pipeline import CODES_LAYOUT, allocate, step_units
 from briskmoe.kernels.nvidia.wgmma.producer import produce
 from briskmoe.kernels.nvidia.work_tile import row_blocks
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
@@ -20,7 +20,6 @@ from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Gemm, Target
 
-_UNSWIZZLED = gl.NVMMASharedLayout(0, 32, rank=3)
 _REGISTERS_PER_LANE = gl.constexpr(504)  # of the three warp groups together
 _PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 
@@ -32,9 +31,7 @@ class GroupedGemm:
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"
         self.kernel = Kernel(_pipelined, gemm, target, aligned=aligned, audit=audit.faults)
-        self.box = [16, gemm.tile.block_k * gemm.stack.bits // 256, 128]
-        self.copies_scales = not gemm.stack.format.has_blocks  # the producer gathers those of blocks
-        self.blocks, self.is_weighted = row_blocks(gemm), gemm.weighted
+        self.gemm, self.blocks = gemm, row_blocks(gemm)
 
     def __call__(
         self,
@@ -46,21 +43,28 @@ class GroupedGemm:
         expert_tiles: int = 0,
     ) -> None:
         """`expert_tiles` is how many tiles each expert probably has, or 0 if that is not known."""
-        experts, fragments, units, words = stack.codes.shape
-        spanned = (experts - 1) * stack.codes.stride(0) // (units * words) + fragments  # a slab is a view
-        shape, strides = [spanned, units, words], [units * words, words, 1]
-        codes = TensorDescriptor(stack.codes, shape, strides, self.box, _UNSWIZZLED)
-        scales = (
-            _scales_of(stack.group_scale) if self.copies_scales and stack.group_scale is not None else None
-        )
+        gemm, codes, scales = self.gemm, None, None
+        if not gemm.stack.is_borrowed:
+            codes = _codes_of(stack.codes, step_units(gemm))
+            if (
+                stack.group_scale is not None and not gemm.stack.format.has_blocks
+            ):  # the producer gathers those
+                scales = _scales_of(stack.group_scale)
         # Not the whole routing, or each type of ids and of map would compile these large kernels again.
-        weights = routing.weights if routing and self.is_weighted else None
+        weights = routing.weights if routing and gemm.weighted else None
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.sm_count)
         launch(self.kernel, (programs, 1), codes, scales, source, stack, weights, order, out, expert_tiles)
 
 
 build_pipelined = partial(prefill_launches.sorted_batch, GroupedGemm)
 build_batched = partial(prefill_launches.batched, GroupedGemm)
+
+
+def _codes_of(codes: torch.Tensor, box_units: int) -> TensorDescriptor:
+    experts, fragments, units, words = codes.shape
+    spanned = (experts - 1) * codes.stride(0) // (units * words) + fragments  # a slab is a view
+    shape, strides = [spanned, units, words], [units * words, words, 1]
+    return TensorDescriptor(codes, shape, strides, [16, box_units, words], CODES_LAYOUT.value)
 
 
 def _scales_of(group_scale: torch.Tensor) -> TensorDescriptor:
@@ -97,10 +101,10 @@ def _pipelined(
     G: gl.constexpr,
 ) -> None:
     CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 else 224
-    pipeline = allocate(codes, scales, source, G)
+    pipeline = allocate(scales, source, G)
     if G.evicts_weights:
         ptx.evict_tiles_first()
-    if G.role == "up" and expert_tiles > 0:
+    if G.role == "up" and not G.stack.is_borrowed and expert_tiles > 0:
         _prefetch_first_work(stack, expert_tiles, G)
     await_inputs(G.dependent)
     gl.warp_specialize(

@@ -20,6 +20,8 @@ def why_not_stage(stack: StackSpec, stage: Stage, target: Target) -> str | None:
         return f"these weights have no {stage.precision} GEMM"
     if tile.block_m not in BLOCK_MS:
         return f"block_m of {tile.name} must be one of {BLOCK_MS}"
+    if stack.is_borrowed and (tile.block_m > 128 or stack.columns % tile.block_k):
+        return "borrowed weights need whole steps, and leave registers for a block_m of at most 128"
     deepest = deepest_tile(stack, stage.precision, tile.block_m, target)
     if replace(tile, stages=deepest.stages) != deepest or not _LEAST_STAGES <= tile.stages <= deepest.stages:
         return f"{tile.name} must be {deepest.name}, or that with fewer stages, down to {_LEAST_STAGES}"
@@ -36,7 +38,8 @@ def deepest_tile(stack: StackSpec, precision: str, block_m: int, target: Target)
     """With as many stages as fit in shared memory."""
     block_k = 64 if stack.bits == 16 else 128
     codes = BLOCK_N * block_k * stack.bits // 8
-    group_scales = BLOCK_N // 2 * scale_words(stack) * _WORD_BYTES  # a lane holds those of two rows
+    words = 2 * block_k // stack.group if stack.is_borrowed and stack.group else scale_words(stack)
+    group_scales = BLOCK_N // 2 * words * _WORD_BYTES  # a lane holds those of two rows
     tokens = block_m * block_k * (1 if precision == "a8" else 2)
     row_and_token_scales = (BLOCK_N + block_m) * _WORD_BYTES
     stage = codes + group_scales + tokens + row_and_token_scales + 2 * _BARRIER_BYTES

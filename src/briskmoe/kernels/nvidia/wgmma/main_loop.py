@@ -119,7 +119,7 @@ def _in_units_of_step(
     """FP8 accumulators are kept in units of the latest block's scale, which saves a second accumulator."""
     accumulators, unit = frag
     if G.stack.format.has_blocks and G.precision == "a8":
-        scale = gl.convert_layout(block_scales(pipeline, stage, FRAG, CONSUMER), unit.type.layout, True)
+        scale = gl.convert_layout(block_scales(pipeline, stage, FRAG, CONSUMER, G), unit.type.layout, True)
         frag = ([times_rows(piece, unit / scale) for piece in accumulators], scale)
     return frag
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia.dequantize import scale_words, to_bf16, to_fp8
 from briskmoe.kernels.nvidia.registers import plain, stack_up, take_apart
-from briskmoe.kernels.nvidia.wgmma.pipeline import Pipeline
+from briskmoe.kernels.nvidia.wgmma.pipeline import Pipeline, step_units
 from briskmoe.kernels.runtime.gluon_names import reinterpret
 
 _LANES = gl.constexpr(gl.BlockedLayout([1, 1, 1], [1, 8, 4], [4, 1, 1], [2, 1, 0]))
@@ -30,21 +30,33 @@ def load_frag(
     G: gl.constexpr,
 ) -> gl.tuple:
     """The lane's codes for one part of a step, and its scales, in one of the warp's two fragments."""
-    UNITS: gl.constexpr = G.tile.block_k * G.stack.bits // 256
-    PART_UNITS: gl.constexpr = (128 if G.precision == "a8" else 64) * G.stack.bits // 256
+    UNITS: gl.constexpr = step_units(G)
+    WORDS: gl.constexpr = (128 if G.precision == "a8" else 64) * G.stack.bits // 64
     codes = reinterpret(pipeline.codes.index(stage), gl.int32, [2, 4, 16 * UNITS, 4, 4], plain(4)).index(
         CONSUMER
     )
     words, scales = (), ()
-    for unit in gl.static_range(PART * PART_UNITS, (PART + 1) * PART_UNITS):
+    for unit in gl.static_range(UNITS):  # the compiler drops the other part's loads
         words += take_apart(codes.slice(8 * (FRAG * UNITS + unit), 8, 1).load(_words_layout(4)), _LANES)
+    if G.stack.is_borrowed:
+        halves, words = words, ()
+        for index in gl.static_range(2 * UNITS):
+            words += (halves[index], halves[2 * UNITS + index])
     if G.stack.group:
-        WORDS: gl.constexpr = scale_words(G.stack)
-        held = reinterpret(
-            pipeline.group_scales.index(stage), gl.int32, [2, 4, 16, 1, WORDS], plain(4)
-        ).index(CONSUMER)
-        scales = take_apart(held.slice(8 * FRAG, 8, 1).load(_words_layout(WORDS)), _LANES)
-    return words, scales
+        scales = take_apart(_load_scales(pipeline, stage, FRAG, CONSUMER, G), _LANES)
+    return words[PART * WORDS : PART * WORDS + WORDS], scales
+
+
+@gluon.jit
+def _load_scales(
+    pipeline: Pipeline, stage: gl.tensor, FRAG: gl.constexpr, CONSUMER: gl.constexpr, G: gl.constexpr
+) -> gl.tensor:
+    """[warp, g, q or 1, words]."""
+    GROUPS: gl.constexpr = 128 // G.stack.group if G.stack.is_borrowed else 1
+    WORDS: gl.constexpr = 2 if G.stack.is_borrowed else scale_words(G.stack)
+    scales = pipeline.group_scales.index(stage)
+    held = reinterpret(scales, scales.dtype, [2, 4, 16, GROUPS, WORDS], plain(4)).index(CONSUMER)
+    return held.slice(8 * FRAG, 8, 1).load(_words_layout(WORDS))
 
 
 @gluon.jit
@@ -84,10 +96,8 @@ def as_matrix(registers: gl.tuple, G: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def block_scales(
-    pipeline: Pipeline, stage: gl.tensor, FRAG: gl.constexpr, CONSUMER: gl.constexpr
+    pipeline: Pipeline, stage: gl.tensor, FRAG: gl.constexpr, CONSUMER: gl.constexpr, G: gl.constexpr
 ) -> gl.tensor:
     """This step's scale of each row of a fragment's accumulators."""
-    held = reinterpret(pipeline.group_scales.index(stage), gl.float32, [2, 4, 16, 1, 2], plain(4)).index(
-        CONSUMER
-    )
-    return gl.reshape(gl.permute(held.slice(8 * FRAG, 8, 1).load(_words_layout(2)), (0, 3, 1, 2)), [64])
+    scales = _load_scales(pipeline, stage, FRAG, CONSUMER, G).to(gl.float32, bitcast=True)
+    return gl.reshape(gl.permute(scales, (0, 3, 1, 2)), [64])

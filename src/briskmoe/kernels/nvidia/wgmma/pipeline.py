@@ -14,7 +14,8 @@ from briskmoe.kernels.nvidia.wgmma import limits, scheduler
 from briskmoe.kernels.operands import Activations
 from briskmoe.specs import Gemm
 
-_FILLERS = gl.constexpr(1 + 32 * limits.WARPS)  # the TMA copies, and each of the producer's threads
+CODES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
+_FILLERS = gl.constexpr(1 + 32 * limits.WARPS)  # the weights, and each of the producer's threads
 _CONSUMERS, _BLOCK_N = gl.constexpr(limits.CONSUMERS), gl.constexpr(limits.BLOCK_N)
 
 
@@ -55,8 +56,14 @@ def k_steps(gemm: Gemm) -> int:
     return (gemm.stack.columns + gemm.tile.block_k - 1) // gemm.tile.block_k
 
 
+@gluon.constexpr_function
+def step_units(gemm: Gemm) -> int:
+    """Of 512 bytes, in a fragment."""
+    return gemm.tile.block_k * gemm.stack.bits // 256
+
+
 @gluon.jit
-def allocate(codes: gl.tensor, scales: gl.tensor, source: Activations, G: gl.constexpr) -> Pipeline:
+def allocate(scales: gl.tensor, source: Activations, G: gl.constexpr) -> Pipeline:
     STAGES: gl.constexpr = G.tile.stages
     TYPE: gl.constexpr = source.data.dtype.element_ty  # type: ignore[attr-defined]
     tokens, token_scales = (), ()
@@ -71,12 +78,16 @@ def allocate(codes: gl.tensor, scales: gl.tensor, source: Activations, G: gl.con
         token_scales += (
             gl.allocate_shared_memory(gl.float32, [STAGES, piece_size(G.tile.block_m, piece)], plain(1)),
         )
-    if scales is None:  # blocks, or nothing that is used
+    if G.stack.is_borrowed and G.stack.group:
+        group_scales = gl.allocate_shared_memory(gl.float32, [STAGES, 16, 8, 256 // G.stack.group], plain(3))
+    elif scales is None:  # blocks, or nothing that is used
         group_scales = gl.allocate_shared_memory(gl.int32, [STAGES, 256 if G.stack.group else 128], plain(1))
     else:
         group_scales = gl.allocate_shared_memory(gl.int32, [STAGES, 16, scales.block_shape[1]], scales.layout)
     pipeline = Pipeline(
-        gl.allocate_shared_memory(gl.int32, [STAGES, 16, codes.block_shape[1], 128], codes.layout),
+        gl.allocate_shared_memory(
+            gl.int32, [STAGES, 16, step_units(G), 128], plain(3) if G.stack.is_borrowed else CODES_LAYOUT
+        ),
         group_scales,
         gl.allocate_shared_memory(gl.float32, [STAGES, _BLOCK_N], plain(1)),
         tokens,

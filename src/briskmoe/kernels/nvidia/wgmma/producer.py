@@ -1,4 +1,4 @@
-"""The warp group that fills the pipeline: weights by TMA, and tokens and scales by `cp.async`."""
+"""The warp group that fills the pipeline: packed weights by TMA, and all else by `cp.async`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.epilogue import given_row
-from briskmoe.kernels.nvidia.wgmma import scheduler
+from briskmoe.kernels.nvidia.wgmma import scheduler, token_gather, weight_gather
 from briskmoe.kernels.nvidia.wgmma.pipeline import (
     Pipeline,
     advance,
@@ -15,10 +15,10 @@ from briskmoe.kernels.nvidia.wgmma.pipeline import (
     piece_count,
     piece_size,
     piece_start,
-    rows_of,
 )
 from briskmoe.kernels.nvidia.work_tile import WorkTile, look_up, row_blocks, source_rows
 from briskmoe.kernels.operands import Activations, Order, PackedStack
+from briskmoe.kernels.ops.addressing import offset_of_term
 from briskmoe.kernels.runtime.gluon_names import barrier, load_gathered, load_tile
 
 _MOST_SHORT_STEPS = gl.constexpr(8)
@@ -42,66 +42,78 @@ def _hand_over(pipeline: Pipeline, tile: WorkTile, stage: gl.tensor, phase: gl.t
 
 
 @gluon.jit
+def _copy_packed(
+    operands: gl.tuple, tile: WorkTile, step: gl.tensor, stage: gl.tensor, G: gl.constexpr
+) -> None:
+    pipeline, codes, scales, _, stack, _ = operands
+    filled = pipeline.filled.index(stage)
+    mbarrier.expect(filled, codes.block_type.nbytes + (0 if scales is None else scales.block_type.nbytes))
+    corner = [tile.expert * (G.stack.rows // 16) + 16 * tile.block, step * codes.block_shape[1], 0]
+    load_tile(codes, corner, filled, pipeline.codes.index(stage))
+    first_frag = (tile.expert * k_steps(G) + step) * (G.stack.rows // 16)
+    if scales is not None:
+        load_tile(scales, [first_frag + 16 * tile.block, 0], filled, pipeline.group_scales.index(stage))
+    if G.stack.format.has_blocks:
+        _copy_block_scales(pipeline.group_scales.index(stage), stack, first_frag, tile.block, G)
+
+
+@gluon.jit
+def _copy_borrowed(
+    operands: gl.tuple, tile: WorkTile, step: gl.tensor, stage: gl.tensor, G: gl.constexpr
+) -> None:
+    pipeline, stack = operands[0], operands[4]
+    if G.stack.group:
+        scales = weight_gather.load_scales(stack, tile, step, G)
+    weight_gather.copy_codes(pipeline.codes.index(stage), stack, tile, step, G)
+    if G.stack.group:
+        pipeline.group_scales.index(stage).store(scales)
+        barrier()
+    mbarrier.arrive(pipeline.filled.index(stage))
+
+
+@gluon.jit
+def _copy_result_scales(operands: gl.tuple, tile: WorkTile, stage: gl.tensor, G: gl.constexpr) -> None:
+    FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    TOKENS: gl.constexpr = G.tile.block_m
+    pipeline, _, _, source, stack, order = operands
+    if stack.row_scale is not None:
+        row = given_row(G.tile.block_n * tile.block + gl.arange(0, G.tile.block_n, FLAT), G)
+        offset = offset_of_term(tile.expert, row, "row_scale", G)
+        load_gathered(pipeline.row_scales.index(stage), stack.row_scale + offset)
+    if source.scales is not None:
+        rows = ()
+        for piece in gl.static_range(piece_count(TOKENS)):
+            rows += (
+                source_rows(order, tile, piece_start(TOKENS, piece), piece_size(TOKENS, piece), FLAT, G),
+            )
+        for piece in gl.static_range(len(rows)):
+            load_gathered(
+                pipeline.token_scales[piece].index(stage), source.scales + rows[piece], rows[piece] >= 0
+            )
+
+
+@gluon.jit
 def _produce_tile(
     operands: gl.tuple, tile: WorkTile, stage: gl.tensor, phase: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
-    K: gl.constexpr = G.stack.columns
-    GATHER: gl.constexpr = gl.BlockedLayout([1, 16 if G.precision == "a8" else 8], [4, 8], [4, 1], [1, 0])
-    FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    pipeline, codes, scales, source, stack, order = operands
-    TOKENS: gl.constexpr = G.tile.block_m
-    CHUNK: gl.constexpr = min(TOKENS, 32 if TOKENS <= 64 else 64)
-    expert, block, rows, scale_rows = tile.expert, tile.block, (), ()
-    for start in gl.static_range(0, TOKENS, CHUNK):
-        rows += (source_rows(order, tile, start, min(CHUNK, TOKENS - start), gl.SliceLayout(1, GATHER), G),)
-    if source.scales is not None:
-        for piece in gl.static_range(piece_count(TOKENS)):
-            scale_rows += (
-                source_rows(order, tile, piece_start(TOKENS, piece), piece_size(TOKENS, piece), FLAT, G),
-            )
-    column = gl.arange(0, G.tile.block_k, gl.SliceLayout(0, GATHER))[None, :]
+    pipeline, _, _, source, _, order = operands
+    addresses = token_gather.first_addresses(source.data, order, tile, G)
     _hand_over(pipeline, tile, stage, phase)
     for step in range(k_steps(G)):
-        filled = pipeline.filled.index(stage)
         mbarrier.wait(pipeline.emptied.index(stage), phase)
-        mbarrier.expect(filled, codes.block_type.nbytes + (0 if scales is None else scales.block_type.nbytes))
-        corner = [expert * (G.stack.rows // 16) + 16 * block, step * codes.block_shape[1], 0]
-        load_tile(codes, corner, filled, pipeline.codes.index(stage))
-        first_frag = (expert * k_steps(G) + step) * (G.stack.rows // 16)
-        if scales is not None:
-            load_tile(scales, [first_frag + 16 * block, 0], filled, pipeline.group_scales.index(stage))
-        first_row = source.data + (step * G.tile.block_k + column)
-        zero = ptx.opaque(0)  # or each row would hold an address and a mask in registers
-        for chunk in gl.static_range(len(rows)):
-            row = rows[chunk][:, None]
-            inside = row >= zero
-            if K % G.tile.block_k:
-                inside &= step * G.tile.block_k + column < K
-            # Chunks past the last token keep what they held; their results are never stored.
-            if chunk == 0 or tile.tokens > chunk * CHUNK:
-                load_gathered(
-                    rows_of(pipeline.tokens, stage, chunk * CHUNK, row.shape[0]),
-                    first_row + (row | zero).to(gl.int64) * K,
-                    inside,
-                )
-        if G.stack.format.has_blocks:
-            _copy_block_scales(pipeline.group_scales.index(stage), stack, first_frag, block, G)
-        if step == k_steps(G) - 1:
-            if stack.row_scale is not None:
-                row_scales = stack.row_scale + expert * G.stack.rows
-                load_gathered(
-                    pipeline.row_scales.index(stage),
-                    row_scales + given_row(G.tile.block_n * block + gl.arange(0, 256, FLAT), G),
-                )
-            if source.scales is not None:
-                for piece in gl.static_range(len(scale_rows)):
-                    scale_row = ptx.opaque(scale_rows[piece])
-                    load_gathered(
-                        pipeline.token_scales[piece].index(stage), source.scales + scale_row, scale_row >= 0
-                    )
-        async_copy.mbarrier_arrive(filled, increment_count=False)
-        stage, phase = advance(stage, phase, G)
-    return stage, phase
+        if not G.stack.is_borrowed:
+            _copy_packed(operands, tile, step, stage, G)
+        addresses = token_gather.copy_step(pipeline, stage, addresses, tile, step, G)
+        if G.stack.is_borrowed:  # last, because it waits for its scales
+            _copy_borrowed(operands, tile, step, stage, G)
+        if step < k_steps(G) - 1:
+            async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
+            stage, phase = advance(stage, phase, G)
+    _copy_result_scales(
+        operands, tile, stage, G
+    )  # after the loop, which has no registers for their addresses
+    async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
+    return advance(stage, phase, G)
 
 
 @gluon.jit

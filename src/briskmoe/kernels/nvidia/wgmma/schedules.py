@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels import cost
-from briskmoe.kernels.layouts import fragments
+from briskmoe.kernels.layouts import fragments, strided
 from briskmoe.kernels.nvidia import prefill_cost, slabs
+from briskmoe.kernels.nvidia.mma.limits import why_not_in_place
 from briskmoe.kernels.nvidia.wgmma import limits
 from briskmoe.kernels.schedule import Schedule
 from briskmoe.specs import BATCHED, GROUPED, CallSpec, Feature, LayerSpec, Plan, StackSpec, Stage, Target
@@ -54,8 +55,9 @@ SCHEDULES = [
     Schedule(
         name=f"wgmma.{name}",
         path=path,
-        layouts=(fragments.NAME,),
+        layouts=(fragments.NAME, *strided.NAMES),
         features=Feature.WGMMA,
+        why_not_weights=why_not_in_place,
         why_not=_why_not,
         candidates=_candidates,
         cost=functools.partial(prefill_cost.plan_us, _gemm_us),
