@@ -78,7 +78,7 @@ def opaque(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def advance(address: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """In its own pair of registers. After a plain addition, ptxas would move the halves into a shared pair."""
+    """In its own pair of registers. After a plain addition, ptxas moves the halves into a shared pair."""
     operands = [address, count, size]
     return gl.inline_asm_elementwise("mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", operands, gl.int64, False, 1)
 
