@@ -29,9 +29,9 @@ def row_of(job, peer):
 @pytest.mark.parametrize(
     ("layer", "names"),
     [
-        (dict(), "triton-a8 cutlass humming-a16 humming-a8 aiter"),
-        (dict(precision="a16"), "humming-a16"),
-        (dict(expert_ranks=4), "triton-a8"),
+        (dict(), "triton-a8 cutlass marlin humming-a16 humming-a8 aiter"),
+        (dict(precision="a16"), "marlin humming-a16"),
+        (dict(expert_ranks=4), "triton-a8 marlin"),
         (dict(format="unquantized"), "triton-a16 triton_kernels"),
         (dict(format="int4_group", group=128, zero_points=True), "marlin"),
         (dict(format="int4_group", group=128), ""),

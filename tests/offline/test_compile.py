@@ -3,6 +3,8 @@
 import re
 
 import pytest
+import triton
+from packaging.version import Version
 
 from briskmoe.specs import ARCHITECTURES
 from support.tuning_helpers import run_helper
@@ -23,6 +25,7 @@ INSTRUCTIONS = {
 def faults(arch, child_env, *extent):
     """Each architecture gets a process of its own: Triton's AMD backend carries state between them."""
     report = run_helper("tuning_compile", arch, *extent, env=child_env)
+    assert report
     for case, kernels in report.items():
         for kernel in kernels:
             if "error" in kernel:
@@ -35,7 +38,7 @@ def faults(arch, child_env, *extent):
                 yield f"{case}, {kernel['kernel']}: waits for each wgmma"
             elif not kernel.get("has_its_policy", True):
                 yield f"{case}, {kernel['kernel']}: its weights lack the L2 policy that it asked for"
-    for case, pattern in INSTRUCTIONS.get(arch, {}).items():
+    for case, pattern in INSTRUCTIONS.get(arch, {}).items() if extent[0] != "shipped" else ():
         products = [kernel["instructions"] for kernel in report[case] if kernel.get("instructions")]
         if not products or not all(re.fullmatch(pattern, name) for names in products for name in names):
             yield f"{case}: uses {products}, expected {pattern}"
@@ -44,10 +47,17 @@ def faults(arch, child_env, *extent):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx950"])
 @pytest.mark.slow
 def test_every_format_and_path_builds(arch, child_env):
-    assert list(faults(arch, child_env)) == []
+    assert list(faults(arch, child_env, "all")) == []
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121"])
 @pytest.mark.slow
 def test_a_sample_builds_for_other_nvidia_cards(arch, child_env):
     assert list(faults(arch, child_env, "sample")) == []
+
+
+@pytest.mark.parametrize("share", ["0", "1"])
+@pytest.mark.skipif(Version(triton.__version__) < Version("3.9"), reason="only for the newest assembler")
+@pytest.mark.slow
+def test_no_shipped_loop_waits_for_each_wgmma(share, child_env):
+    assert list(faults("sm_90", child_env, "shipped", share)) == []

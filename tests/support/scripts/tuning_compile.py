@@ -1,6 +1,6 @@
 """Compiles each format's kernels for one architecture, and prints what they are made of as JSON.
 
-Run as `python -m support.scripts.tuning_compile ARCH [sample]`, in a process that does not interpret.
+Run as `python -m support.scripts.tuning_compile ARCH all|sample|shipped [SHARE]`, without the interpreter.
 """
 
 import json
@@ -22,6 +22,8 @@ from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import usable_plan
 from briskmoe.plans.legality import legal_plan
 from briskmoe.plans.shape import DENSE, Shape
+from briskmoe.plans.table_file import read_table
+from briskmoe.plans.tables import SHIPPED_FOLDER
 from briskmoe.specs import (
     ARCHITECTURES,
     BATCHED,
@@ -40,7 +42,7 @@ from support.tuning_helpers import problem
 
 LAYER = Shape("fp8_channel", 6144, 512, 257, 8, precision="a8")
 GPT_OSS = Shape("mxfp4", 2880, 2880, 128, 4, activation=Activation("swiglu"), bias_dtype="bfloat16")
-PREFILL = 8192
+PREFILL, SHARES = 8192, 2
 MATRIX_INSTRUCTION = re.compile(r"\b(v_mfma\w+|(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]*)")
 
 
@@ -100,6 +102,22 @@ def sample(target):
         yield "block-scaled", launches(shape, GROUPED, PREFILL, target, skipped="down")
 
 
+def shipped(target, share):
+    """One of `SHARES` parts of the shipped tables' `wgmma` loops: each format, precision and tile width.
+
+    The up GEMM stands for both, since its gather and its epilogue take more registers.
+    """
+    loops = {}
+    for row in (row for file in sorted(SHIPPED_FOLDER.glob("*.csv")) for row in read_table(file)):
+        plan = legal_plan(row.plan, *problem(row.shape, row.bucket, target), target)
+        for role, stage in zip(("up", "down"), plan.stages if plan.schedule.startswith("wgmma.") else ()):
+            loop = f"{row.shape.format} {stage.precision} {stage.tile.block_m}"
+            if loop not in loops or (role, loops[loop][0]) == ("up", "down"):
+                loops[loop] = role, LayerCall(row.shape, row.shape.call(row.bucket), plan, target)
+    for loop, (role, call) in sorted(loops.items())[int(share) :: SHARES]:
+        yield loop, [launch for launch in call.launches() if role_of(launch) == role]
+
+
 def cases(target):
     # The largest tiles are nearest to AMD's limits. On NVIDIA they take many times as long to compile.
     buckets = {DIRECT: 1, SMALL_BATCH: 16, GROUPED: PREFILL if target.is_amd else 256}
@@ -154,7 +172,10 @@ def inspect(launch):
 
 if __name__ == "__main__":
     seen, report = {}, {}
-    for name, needed in (sample if sys.argv[2:] else cases)(ARCHITECTURES[sys.argv[1]]):
+    arch, extent, *share = sys.argv[1:]
+    for name, needed in {"all": cases, "sample": sample, "shipped": shipped}[extent](
+        ARCHITECTURES[arch], *share
+    ):
         seen |= {launch.variant.key: inspect(launch) for launch in needed if launch.variant.key not in seen}
         report[name] = [seen[launch.variant.key] for launch in needed]
     print(json.dumps(report))

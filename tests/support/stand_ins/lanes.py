@@ -75,7 +75,7 @@ def _run_in_python(patch):
             elif isinstance(value, gl.constexpr):
                 patch.setattr(module, name, value.value)
     patch.setattr(ptx, "apply", _apply)
-    patch.setattr(ptx, "lane_of", lambda like: torch.arange(4, dtype=torch.int32))
+    patch.setattr(ptx, "lane_in_quad", lambda like: torch.arange(4, dtype=torch.int32))
     patch.setattr(ptx, "pair_of", lambda value: _packed(torch.stack([value, value], -1)))
     patch.setattr(ptx, "fp16_pair_to_bf16", lambda pair: _packed(_pairs(pair, torch.float16)))
     patch.setattr(

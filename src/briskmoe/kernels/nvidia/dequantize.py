@@ -92,7 +92,7 @@ def _scale_pair(scales: gl.tuple, GROUP: gl.constexpr, HALF: gl.constexpr, STACK
         pair = ptx.byte_of(scales[HALF], GROUP, 128)
     elif STACK.format.has_global_scale:
         # Two e4m3 scales at once. Lanes 0 and 1 of a quad hold a group's first 16 columns.
-        selectors = 0xA280 + 0x4444 * (GROUP // 2) + 0x1111 * ((ptx.lane_of(scales[0]) & 3) >> 1)
+        selectors = 0xA280 + 0x4444 * (GROUP // 2) + 0x1111 * (ptx.lane_in_quad(scales[0]) >> 1)
         pair = ptx.pick_bytes(scales[2 * HALF], scales[2 * HALF + 1], selectors) * 16 & -0x780F7810
         pair = ptx.multiply_pairs(ptx.multiply_pairs(pair, 0x7B807B80), 0x7A807A80)  # by 2^120, then 2^118
     elif STACK.scale_dtype == "float32":

@@ -4,10 +4,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia.dequantize import result_factor
-from briskmoe.kernels.nvidia.work_tile import WorkTile
-from briskmoe.kernels.operands import PackedStack
+from briskmoe.kernels.nvidia.registers import stack_up
+from briskmoe.kernels.nvidia.work_tile import WorkTile, source_rows
+from briskmoe.kernels.operands import Activations, Order, PackedStack
 from briskmoe.kernels.ops.activation import activate
 from briskmoe.kernels.ops.addressing import offset_of_term
+from briskmoe.kernels.runtime.gluon_names import load_gathered
 from briskmoe.specs import Gemm
 
 
@@ -22,7 +24,7 @@ def _result_layout(tokens: int, columns: int, warps: int) -> gl.DistributedLinea
 
 
 @gluon.jit
-def as_results(values: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
+def _as_results(values: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
     """[tokens, columns], where each warp has a strip of two fragments. Nothing moves."""
     return gl.convert_layout(
         values, _result_layout(values.shape[0], values.shape[1], WARPS), assert_trivial=True
@@ -30,10 +32,41 @@ def as_results(values: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def given_row(column: gl.tensor, G: gl.constexpr) -> gl.tensor:
+def by_token(first: gl.tuple, second: gl.tuple) -> gl.tensor:
+    """Two fragments' accumulators, in units of [warp, lane, 8], as [tokens, columns of the result]."""
+    WARPS: gl.constexpr = first[0].shape[0]
+    TOKENS: gl.constexpr = 16 * len(first)
+    # From (warp, g, q, eight tokens, half, token, fragment, unit).
+    registers = gl.reshape(stack_up(first + second), [WARPS, 8, 4, 2, 2, 2, 2, len(first)])
+    results = gl.permute(registers, (7, 3, 2, 5, 0, 1, 6, 4))
+    return _as_results(gl.reshape(results, [TOKENS, 32 * WARPS]), WARPS)
+
+
+@gluon.jit
+def _given_row(column: gl.tensor, G: gl.constexpr) -> gl.tensor:
     """From a place in the accumulators, where gate and up alternate, to a row as it was given."""
     column = gl.minimum(column, G.stack.rows - 1)
     return column % 2 * G.stack.outputs + column // 2 if G.stack.gated else column
+
+
+@gluon.jit
+def copy_scales(
+    row_scales: gl.shared_memory_descriptor,
+    token_scales: gl.shared_memory_descriptor,
+    source: Activations,
+    stack: PackedStack,
+    order: Order,
+    tile: WorkTile,
+    G: gl.constexpr,
+) -> None:
+    """For `scale_results`, by `cp.async`."""
+    FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [G.tile.warps], [0])
+    if stack.row_scale is not None:
+        row = _given_row(G.tile.block_n * tile.block + gl.arange(0, G.tile.block_n, FLAT), G)
+        load_gathered(row_scales, stack.row_scale + offset_of_term(tile.expert, row, "row_scale", G))
+    if source.scales is not None:
+        token = source_rows(order, tile, gl.arange(0, token_scales.shape[0], FLAT), 0, G)
+        load_gathered(token_scales, source.scales + token, token >= 0)
 
 
 @gluon.jit
@@ -64,7 +97,9 @@ def _with_bias(
     results: gl.tensor, stack: PackedStack, expert: gl.tensor, first_row: gl.tensor, G: gl.constexpr
 ) -> gl.tensor:
     if stack.bias is not None:
-        row = given_row(first_row + gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout)), G)
+        row = _given_row(
+            first_row + gl.arange(0, results.shape[1], gl.SliceLayout(0, results.type.layout)), G
+        )
         results += gl.load(stack.bias + offset_of_term(expert, row, "bias", G)).to(gl.float32)[None, :]
     return results
 
@@ -124,7 +159,7 @@ def store_activated(
     results = _with_bias(results, stack, tile.expert, first_row, G)
     if G.stack.gated:
         gate, up = gl.split(gl.reshape(results, [TOKENS, results.shape[1] // 2, 2]))
-        results = as_results(activate(gate, up, G), G.tile.warps)
+        results = _as_results(activate(gate, up, G), G.tile.warps)
     else:
         results = activate(results, None, G)
     _store(results, out, tile, FIRST_TOKEN, first_row, G)

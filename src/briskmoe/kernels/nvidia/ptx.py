@@ -5,9 +5,9 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.ops.ptx import keep_order as keep_order
 from briskmoe.kernels.ops.ptx import prefetch_line as prefetch_line
-from briskmoe.kernels.runtime import tile_eviction
+from briskmoe.kernels.runtime import marks
 
-_EVICTION_MARK = gl.constexpr(tile_eviction.MARK)
+_EVICTION_MARK = gl.constexpr(marks.EVICTS_TILES)
 
 
 @gluon.constexpr_function
@@ -59,6 +59,17 @@ def evict_tiles_first() -> None:
     gl.inline_asm_elementwise(_EVICTION_MARK, "=r", [], gl.int32, is_pure=False, pack=1)
 
 
+@gluon.constexpr_function
+def _reserving_text(size: int) -> str:
+    return f"mov.u32 $0, global_smem; add.u32 $0, $0, {marks.RESERVED}{size};"
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.tensor:
+    """The address of the kernel's one region of shared memory that Triton knows nothing of."""
+    return gl.inline_asm_elementwise(_reserving_text(BYTES), "=r", [], gl.int32, is_pure=True, pack=1)
+
+
 @gluon.jit
 def compute_now(words: gl.tuple) -> None:
     """Makes ptxas compute `words` here, through an exit that depends on them and is never taken."""
@@ -74,13 +85,6 @@ def compute_now(words: gl.tuple) -> None:
 def opaque(value: gl.tensor) -> gl.tensor:
     """What is computed from it stays in its loop, where it takes no registers for long."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [value], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def advance(address: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
-    """In its own pair of registers. After a plain addition, ptxas moves the halves into a shared pair."""
-    operands = [address, count, size]
-    return gl.inline_asm_elementwise("mad.wide.s32 $0, $2, $3, $1;", "=l,l,r,r", operands, gl.int64, False, 1)
 
 
 @gluon.jit
@@ -135,8 +139,8 @@ def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def lane_of(like: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [like & 0], gl.int32, True, 1)
+def lane_in_quad(like: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r,r", [like & 0], gl.int32, True, 1) & 3
 
 
 @gluon.jit

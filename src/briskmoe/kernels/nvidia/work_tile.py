@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.operands import Order
 from briskmoe.specs import Gemm
 
@@ -30,18 +31,18 @@ def look_up(order: Order, index: gl.tensor, total: gl.tensor, G: gl.constexpr) -
 
 @gluon.jit
 def source_rows(
-    order: Order,
-    tile: WorkTile,
-    START: gl.constexpr,
-    SIZE: gl.constexpr,
-    LAYOUT: gl.constexpr,
-    G: gl.constexpr,
+    order: Order, tile: WorkTile, token: gl.tensor, START: gl.constexpr, G: gl.constexpr
 ) -> gl.tensor:
-    """Which rows of the activations some of a tile's tokens are, or -1."""
-    token = gl.arange(0, SIZE, LAYOUT)
+    """Which rows of the activations a tile's tokens `START + token` are, or -1."""
     if G.role == "up" and order.slot_of is not None:
         slot = gl.load(order.slot_of + (tile.start + token) + START, token < tile.tokens - START, 0)
         row = slot.to(gl.uint32) // G.top_k
     else:
         row = tile.start + token + START
     return gl.where(token < tile.tokens - START, row.to(gl.int32), -1)
+
+
+@gluon.jit
+def from_here_on(tile: WorkTile) -> WorkTile:
+    """The same tile. What is computed from it cannot move before a loop, and hold registers through it."""
+    return WorkTile(tile.expert, ptx.opaque(tile.start), ptx.opaque(tile.tokens), ptx.opaque(tile.block))

@@ -21,7 +21,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import CacheManager, get_cache_key, get_cache_manager
 
 from briskmoe.kernels.runtime import source_digest
-from briskmoe.kernels.runtime.tile_eviction import honouring_marks
+from briskmoe.kernels.runtime.marks import honouring_marks
 
 Start = Callable[[tuple[int, int], int, tuple[Any, ...]], None]  # grid, stream, arguments
 Audit = Callable[[str], list[str]]  # the faults in a SASS listing

@@ -13,16 +13,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from briskmoe.kernels.nvidia import prefill_launches, ptx
-from briskmoe.kernels.nvidia.epilogue import as_results, epilogue_of, given_row, scale_results
+from briskmoe.kernels.nvidia.epilogue import by_token, copy_scales, epilogue_of, scale_results
 from briskmoe.kernels.nvidia.mma import limits, main_loop, token_ring
 from briskmoe.kernels.nvidia.mma.prefill_loop import multiply_half
 from briskmoe.kernels.nvidia.mma.weights import load_weights, step_count
 from briskmoe.kernels.nvidia.registers import index_along, plain, stack_up
-from briskmoe.kernels.nvidia.work_tile import WorkTile, look_up, row_blocks, source_rows
+from briskmoe.kernels.nvidia.work_tile import WorkTile, look_up, row_blocks
 from briskmoe.kernels.operands import WEIGHTS, Activations, Order, PackedStack, Routing
-from briskmoe.kernels.ops.addressing import offset_of_term
 from briskmoe.kernels.ops.slots import await_inputs
-from briskmoe.kernels.runtime.gluon_names import barrier, load_gathered
+from briskmoe.kernels.runtime.gluon_names import barrier
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Gemm, Target
 
@@ -67,21 +66,8 @@ def _prefill(
             gl.allocate_shared_memory(gl.float32, [G.tile.block_n], plain(1)),
             gl.allocate_shared_memory(gl.float32, [G.tile.block_m], plain(1)),
         )
-        _copy_scales(scales, source, stack, order, tile, G)
+        copy_scales(scales[0], scales[1], source, stack, order, tile, G)
         _run_narrowest((stack, weights, order, out), source.data, token_ring.allocate(G), scales, tile, 0, G)
-
-
-@gluon.jit
-def _copy_scales(
-    into: gl.tuple, source: Activations, stack: PackedStack, order: Order, tile: WorkTile, G: gl.constexpr
-) -> None:
-    FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [G.tile.warps], [0])
-    if stack.row_scale is not None:
-        row = given_row(G.tile.block_n * tile.block + gl.arange(0, G.tile.block_n, FLAT), G)
-        load_gathered(into[0], stack.row_scale + offset_of_term(tile.expert, row, "row_scale", G))
-    if source.scales is not None:
-        token = source_rows(order, tile, 0, G.tile.block_m, FLAT, G)
-        load_gathered(into[1], source.scales + token, token >= 0)
 
 
 @gluon.jit
@@ -175,16 +161,12 @@ def _finish(
     G: gl.constexpr,
 ) -> None:
     for start in gl.static_range(0, 8 * len(accumulators), 16):
-        results = _by_token(accumulators[start // 8], accumulators[start // 8 + 1])
+        block, following = accumulators[start // 8], accumulators[start // 8 + 1]
+        results = by_token(_unit(block[0] + following[0]), _unit(block[1] + following[1]))
         results = scale_results(results, 1.0, row_scales, token_scales.slice(start, 16), operands[0], G)
         EPILOGUE(results, operands, tile, start, G.tile.block_n * tile.block, G)
 
 
 @gluon.jit
-def _by_token(block: gl.tuple, next_block: gl.tuple) -> gl.tensor:
-    """Two blocks of every warp, as [16 tokens, columns of the result]."""
-    registers = stack_up(block[0] + next_block[0] + block[1] + next_block[1])
-    WARPS: gl.constexpr = registers.shape[0]
-    # From (warp, g, q, fragment, eight tokens, half, token).
-    results = gl.permute(gl.reshape(registers, [WARPS, 8, 4, 2, 2, 2, 2]), (4, 2, 6, 0, 1, 3, 5))
-    return as_results(gl.reshape(results, [16, 32 * WARPS]), WARPS)
+def _unit(accumulators: gl.tuple) -> gl.tuple:
+    return (gl.reshape(stack_up(accumulators), [accumulators[0].shape[0], 32, 8]),)

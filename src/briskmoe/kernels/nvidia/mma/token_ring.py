@@ -49,7 +49,7 @@ def allocate(G: gl.constexpr) -> gl.shared_memory_descriptor:
 def rows_to_copy(order: Order, tile: WorkTile, WIDTH: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     TOKENS: gl.constexpr = _power_of_two(WIDTH)
     LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, _copy_layout(G, TOKENS)))
-    return source_rows(order, tile, 0, TOKENS, LAYOUT, G)[None, :][:, :, None]
+    return source_rows(order, tile, gl.arange(0, TOKENS, LAYOUT), 0, G)[None, :][:, :, None]
 
 
 @gluon.jit

@@ -4,27 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from briskmoe.kernels.nvidia import ptx
-from briskmoe.kernels.nvidia.epilogue import as_results, scale_results
+from briskmoe.kernels.nvidia.epilogue import by_token, scale_results
 from briskmoe.kernels.nvidia.wgmma import limits, scheduler
-from briskmoe.kernels.nvidia.wgmma.main_loop import multiply_tile, piece_of, release, times_rows
-from briskmoe.kernels.nvidia.wgmma.pipeline import (
-    Pipeline,
-    await_filled,
-    piece_count,
-    piece_size,
-    piece_start,
-    previous,
-)
-from briskmoe.kernels.nvidia.work_tile import WorkTile
+from briskmoe.kernels.nvidia.wgmma.main_loop import for_each_row, multiply_tile, release
+from briskmoe.kernels.nvidia.wgmma.pipeline import Pipeline, await_filled, previous
+from briskmoe.kernels.nvidia.work_tile import WorkTile, from_here_on
 from briskmoe.kernels.operands import Order, PackedStack
 from briskmoe.specs import Gemm
 
 _tile_widths = gluon.constexpr_function(limits.tile_widths)
-
-
-@gluon.constexpr_function
-def _mma_layout(tokens: int, gemm: Gemm) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, tokens, 32 if gemm.precision == "a8" else 16])
 
 
 @gluon.constexpr_function
@@ -33,12 +21,35 @@ def _width(gemm: Gemm, number: int) -> int:
     return (0, *_tile_widths(gemm.tile.block_m))[number]
 
 
+@gluon.constexpr_function
+def _piece_count(tokens: int) -> int:
+    return tokens.bit_count()
+
+
+@gluon.constexpr_function
+def _piece_start(tokens: int, index: int) -> int:
+    """Tensors have powers of two for sizes, so the epilogue takes other widths in pieces, largest first."""
+    return sum([1 << bit for bit in range(9, -1, -1) if tokens >> bit & 1][:index])
+
+
 @gluon.jit
-def _by_token(first: gl.tensor, second: gl.tensor) -> gl.tensor:
-    """Two fragments' [64 rows of the MMA, tokens] as [tokens, 128 columns of the result]."""
-    TOKENS: gl.constexpr = first.shape[1]
-    accumulators = gl.reshape(gl.join(first, second), [4, 2, 8, TOKENS, 2])
-    return as_results(gl.reshape(gl.permute(accumulators, (3, 0, 2, 4, 1)), [TOKENS, 128]), 4)
+def _scaled_piece(
+    frags: gl.tuple,
+    row_scales: gl.shared_memory_descriptor,
+    token_scales: gl.shared_memory_descriptor,
+    stack: PackedStack,
+    START: gl.constexpr,
+    END: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tensor:
+    first, second = [frag[0][START // 16 : END // 16] for frag in frags]
+    units = 1.0
+    if G.stack.format.has_blocks and G.precision == "a8":
+        of_first, of_second = for_each_row(frags[0][1]), for_each_row(frags[1][1])
+        units = by_token([of_first for _ in first], [of_second for _ in second])
+    return scale_results(
+        by_token(first, second), units, row_scales, token_scales.slice(START, END - START), stack, G
+    )
 
 
 @gluon.jit
@@ -53,31 +64,28 @@ def _run_tile(
     EPILOGUE: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    stack = operands[0]
     # A no-op that makes each width compute its own descriptors. ptxas 12 miscompiles shared ones.
     stage = ptx.apply("min.s32 $0, $1, $2;", stage, WIDTH, 0)
-    zeros = ()
-    for piece in gl.static_range(piece_count(WIDTH)):
-        zeros += (
-            gl.zeros([64, piece_size(WIDTH, piece)], gl.float32, _mma_layout(piece_size(WIDTH, piece), G)),
-        )
-    empty = (zeros, gl.full([64], 1.0, gl.float32, gl.SliceLayout(1, zeros[0].type.layout)))
-    first, second, stage, phase = multiply_tile(empty, pipeline, stage, phase, WIDTH, CONSUMER, G)
-    last = previous(stage, G)
-
-    results, row_scales = (), pipeline.row_scales.index(last).slice(128 * CONSUMER, 128)
-    for piece in gl.static_range(piece_count(WIDTH)):
-        accumulators, ones = _by_token(first[0][piece], second[0][piece]), gl.full_like(first[0][piece], 1.0)
-        units = _by_token(times_rows(ones, first[1]), times_rows(ones, second[1]))
+    first, second, stage, phase = multiply_tile(pipeline, stage, phase, WIDTH, CONSUMER, G)
+    last, results = previous(stage, G), ()
+    scales = pipeline.row_scales.index(last).slice(128 * CONSUMER, 128), pipeline.token_scales.index(last)
+    for piece in gl.static_range(_piece_count(WIDTH)):
         results += (
-            scale_results(
-                accumulators, units, row_scales, piece_of(pipeline.token_scales, last, WIDTH, piece), stack, G
+            _scaled_piece(
+                (first, second),
+                scales[0],
+                scales[1],
+                operands[0],
+                _piece_start(WIDTH, piece),
+                _piece_start(WIDTH, piece + 1),
+                G,
             ),
         )
     release(pipeline, last, True)
-    for piece in gl.static_range(piece_count(WIDTH)):
-        first_row = G.tile.block_n * tile.block + 128 * CONSUMER
-        EPILOGUE(results[piece], operands, tile, piece_start(WIDTH, piece), first_row, G)
+    tile = from_here_on(tile)
+    first_row = G.tile.block_n * tile.block + 128 * CONSUMER
+    for piece in gl.static_range(_piece_count(WIDTH)):
+        EPILOGUE(results[piece], operands, tile, _piece_start(WIDTH, piece), first_row, G)
     return stage, phase
 
 

@@ -46,10 +46,7 @@ class GroupedGemm:
         gemm, codes, scales = self.gemm, None, None
         if not gemm.stack.is_borrowed:
             codes = _codes_of(stack.codes, step_units(gemm))
-            if (
-                stack.group_scale is not None and not gemm.stack.format.has_blocks
-            ):  # the producer gathers those
-                scales = _scales_of(stack.group_scale)
+            scales = None if stack.group_scale is None else _scales_of(stack.group_scale)
         # Not the whole routing, or each type of ids and of map would compile these large kernels again.
         weights = routing.weights if routing and gemm.weighted else None
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.sm_count)
@@ -68,11 +65,11 @@ def _codes_of(codes: torch.Tensor, box_units: int) -> TensorDescriptor:
 
 
 def _scales_of(group_scale: torch.Tensor) -> TensorDescriptor:
-    """With a row for each fragment of each step."""
+    """With a row for each strip of two fragments in each step."""
     experts, steps, fragments, words = group_scale.shape
     last_step = (experts - 1) * group_scale.stride(0) + (steps - 1) * group_scale.stride(1)
-    shape, layout = [last_step // words + fragments, words], gl.NVMMASharedLayout(0, 32, rank=2)
-    return TensorDescriptor(group_scale, shape, [words, 1], [16, words], layout)
+    shape, layout = [(last_step // words + fragments) // 2, 2 * words], gl.NVMMASharedLayout(0, 32, rank=2)
+    return TensorDescriptor(group_scale, shape, [2 * words, 1], [8, 2 * words], layout)
 
 
 @gluon.jit
@@ -101,7 +98,7 @@ def _pipelined(
     G: gl.constexpr,
 ) -> None:
     CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 else 224
-    pipeline = allocate(scales, source, G)
+    pipeline = allocate(scales, G)
     if G.evicts_weights:
         ptx.evict_tiles_first()
     if G.role == "up" and not G.stack.is_borrowed and expert_tiles > 0:

@@ -6,32 +6,14 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from briskmoe.kernels.nvidia import ptx
-from briskmoe.kernels.nvidia.epilogue import given_row
-from briskmoe.kernels.nvidia.wgmma import scheduler, token_gather, weight_gather
-from briskmoe.kernels.nvidia.wgmma.pipeline import (
-    Pipeline,
-    advance,
-    k_steps,
-    piece_count,
-    piece_size,
-    piece_start,
-)
-from briskmoe.kernels.nvidia.work_tile import WorkTile, look_up, row_blocks, source_rows
+from briskmoe.kernels.nvidia.epilogue import copy_scales
+from briskmoe.kernels.nvidia.wgmma import scheduler, token_ring, weight_gather
+from briskmoe.kernels.nvidia.wgmma.pipeline import Pipeline, advance, k_steps
+from briskmoe.kernels.nvidia.work_tile import WorkTile, from_here_on, look_up, row_blocks
 from briskmoe.kernels.operands import Activations, Order, PackedStack
-from briskmoe.kernels.ops.addressing import offset_of_term
-from briskmoe.kernels.runtime.gluon_names import barrier, load_gathered, load_tile
+from briskmoe.kernels.runtime.gluon_names import barrier, load_tile
 
 _MOST_SHORT_STEPS = gl.constexpr(8)
-
-
-@gluon.jit
-def _copy_block_scales(
-    into: gl.shared_memory_descriptor, stack: PackedStack, first: gl.tensor, block: gl.tensor, G: gl.constexpr
-) -> None:
-    """A fragment's two scales, repeated for each of its rows. `first` is the step's first fragment."""
-    word = gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
-    word = gl.max_contiguous(gl.multiple_of(word // 16 * 2 + word % 2, 2), 2) + block * 32
-    load_gathered(into, stack.group_scale + first.to(gl.int64) * 2 + word, word < G.stack.rows // 8)
 
 
 @gluon.jit
@@ -45,16 +27,14 @@ def _hand_over(pipeline: Pipeline, tile: WorkTile, stage: gl.tensor, phase: gl.t
 def _copy_packed(
     operands: gl.tuple, tile: WorkTile, step: gl.tensor, stage: gl.tensor, G: gl.constexpr
 ) -> None:
-    pipeline, codes, scales, _, stack, _ = operands
+    pipeline, codes, scales = operands[:3]
     filled = pipeline.filled.index(stage)
     mbarrier.expect(filled, codes.block_type.nbytes + (0 if scales is None else scales.block_type.nbytes))
     corner = [tile.expert * (G.stack.rows // 16) + 16 * tile.block, step * codes.block_shape[1], 0]
     load_tile(codes, corner, filled, pipeline.codes.index(stage))
-    first_frag = (tile.expert * k_steps(G) + step) * (G.stack.rows // 16)
     if scales is not None:
-        load_tile(scales, [first_frag + 16 * tile.block, 0], filled, pipeline.group_scales.index(stage))
-    if G.stack.format.has_blocks:
-        _copy_block_scales(pipeline.group_scales.index(stage), stack, first_frag, tile.block, G)
+        strip = (tile.expert * k_steps(G) + step) * (G.stack.rows // 32) + 8 * tile.block
+        load_tile(scales, [strip, 0], filled, pipeline.group_scales.index(stage))
 
 
 @gluon.jit
@@ -72,48 +52,32 @@ def _copy_borrowed(
 
 
 @gluon.jit
-def _copy_result_scales(operands: gl.tuple, tile: WorkTile, stage: gl.tensor, G: gl.constexpr) -> None:
-    FLAT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    TOKENS: gl.constexpr = G.tile.block_m
-    pipeline, _, _, source, stack, order = operands
-    if stack.row_scale is not None:
-        row = given_row(G.tile.block_n * tile.block + gl.arange(0, G.tile.block_n, FLAT), G)
-        offset = offset_of_term(tile.expert, row, "row_scale", G)
-        load_gathered(pipeline.row_scales.index(stage), stack.row_scale + offset)
-    if source.scales is not None:
-        rows = ()
-        for piece in gl.static_range(piece_count(TOKENS)):
-            rows += (
-                source_rows(order, tile, piece_start(TOKENS, piece), piece_size(TOKENS, piece), FLAT, G),
-            )
-        for piece in gl.static_range(len(rows)):
-            load_gathered(
-                pipeline.token_scales[piece].index(stage), source.scales + rows[piece], rows[piece] >= 0
-            )
-
-
-@gluon.jit
 def _produce_tile(
     operands: gl.tuple, tile: WorkTile, stage: gl.tensor, phase: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
-    pipeline, _, _, source, _, order = operands
-    addresses = token_gather.first_addresses(source.data, order, tile, G)
+    pipeline, _, _, source, stack, order = operands
+    rows = token_ring.rows_to_copy(order, tile, G)
     _hand_over(pipeline, tile, stage, phase)
     for step in range(k_steps(G)):
         mbarrier.wait(pipeline.emptied.index(stage), phase)
         if not G.stack.is_borrowed:
             _copy_packed(operands, tile, step, stage, G)
-        addresses = token_gather.copy_step(pipeline, stage, addresses, tile, step, G)
+        token_ring.copy_step(stage, source.data, rows, step, G)
         if G.stack.is_borrowed:  # last, because it waits for its scales
             _copy_borrowed(operands, tile, step, stage, G)
-        if step < k_steps(G) - 1:
-            async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
-            stage, phase = advance(stage, phase, G)
-    _copy_result_scales(
-        operands, tile, stage, G
-    )  # after the loop, which has no registers for their addresses
-    async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
-    return advance(stage, phase, G)
+        if step == ptx.opaque(k_steps(G) - 1):  # or the compiler would copy the whole step
+            copy_scales(
+                pipeline.row_scales.index(stage),
+                pipeline.token_scales.index(stage),
+                source,
+                stack,
+                order,
+                from_here_on(tile),
+                G,
+            )
+        async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
+        stage, phase = advance(stage, phase, G)
+    return stage, phase
 
 
 @gluon.jit

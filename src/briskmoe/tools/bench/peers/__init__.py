@@ -9,6 +9,7 @@ from briskmoe.specs import target_of
 from briskmoe.tools.bench.job import Job, Variants
 
 _FP8 = "fp8_channel", "fp8_block"
+_MARLIN = *_FP8, "mxfp4", "nvfp4", "int4_group", "awq"
 _HUMMING = *_FP8, "mxfp8", "mxfp4", "int4_group"
 
 
@@ -53,7 +54,7 @@ PEERS = {
     "triton-a16": Peer("vllm:triton", ("vllm",), "a16", ("unquantized",), takes_expert_map=True),
     "triton-a8": Peer("vllm:triton", ("vllm",), "a8", _FP8, takes_expert_map=True),
     "cutlass": Peer("vllm:cutlass", ("vllm",), "a8", ("fp8_channel",)),
-    "marlin": Peer("vllm:marlin", ("vllm",), "a16", ("mxfp4", "nvfp4", "awq"), takes_expert_map=True),
+    "marlin": Peer("vllm:marlin", ("vllm",), "a16", _MARLIN, takes_expert_map=True),
     "triton_kernels": Peer("triton_kernels:matmul_ogs", ("vllm",), "a16", ("unquantized",)),
     "humming-a16": Peer("humming:indexed_a16", ("vllm", "humming"), "a16", _HUMMING),
     "humming-a8": Peer("humming:indexed_a8", ("vllm", "humming"), "a8", _HUMMING),

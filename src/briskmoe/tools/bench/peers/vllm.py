@@ -1,7 +1,6 @@
 """vLLM's Triton, CUTLASS and Marlin kernels."""
 
 import functools
-import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -73,41 +72,44 @@ def cutlass(job: Job) -> Variants:
 
 def marlin(job: Job) -> Variants:
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
-    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4
+    from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_fp4, marlin_utils_fp8
     from vllm.scalar_type import scalar_types
 
     shape, plain, kind, options = job.shape, job.tensors, scalar_types.float4_e2m1f, _expert_parallel(job)
     layer = SimpleNamespace(num_experts=shape.experts, hidden_size=shape.hidden, params_dtype=torch.bfloat16)
-    layer.intermediate_size_per_partition = shape.intermediate
+    layer.intermediate_size_per_partition, layer.orig_dtype = shape.intermediate, torch.bfloat16
+    given = [plain[name] for name in ("w1", "w2", "w1_scale", "w2_scale")]
     if shape.format == "mxfp4":
-        w1, w2, s1, s2, _, _ = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(
-            layer, plain["w1"], plain["w2"], plain["w1_scale"], plain["w2_scale"], None, None
-        )
+        w1, w2, s1, s2, _, _ = marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer, *given, None, None)
     elif shape.format == "nvfp4":
         up, down = ((plain[w], plain[f"{w}_scale"], plain[f"{w}_global_scale"][:, 0]) for w in _STACKS)
         w1, s1, options["global_scale1"], w2, s2, options["global_scale2"] = (
             marlin_utils_fp4.prepare_nvfp4_moe_layer_for_marlin(layer, *up, *down, True)
         )
+    elif shape.format == "int4_group":
+        kind = scalar_types.uint4 if shape.zero_points else scalar_types.uint4b8
+        w1, w2, s1, s2, options["w1_zeros"], options["w2_zeros"] = _int4_for_marlin(job, layer)[:6]
     else:
-        kind = scalar_types.uint4
-        w1, w2, s1, s2, options["w1_zeros"], options["w2_zeros"] = _awq_for_marlin(job, layer)
+        kind, layer.weight_block_size = scalar_types.float8_e4m3fn, [128, 128] if job.spec.up.group else None
+        w1, w2, s1, s2 = marlin_utils_fp8.prepare_fp8_moe_layer_for_marlin(layer, *given)
     options["workspace"] = marlin_utils.marlin_make_workspace_new(w1.device, 4)
     return lambda tokens: [
         lambda x, _, *routing: fused_marlin_moe(x, w1, w2, None, None, s1, s2, *routing, kind.id, **options)
     ]
 
 
-def _awq_for_marlin(job: Job, layer: SimpleNamespace) -> list[torch.Tensor]:
+def _int4_for_marlin(job: Job, layer: SimpleNamespace) -> tuple[torch.Tensor, ...]:
     """Codes, scales and zero points, each of w1 and then of w2."""
-    from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import _process_awq_weights_marlin as repack
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 
-    def words(nibbles: torch.Tensor) -> torch.Tensor:
+    def awq_words(nibbles: torch.Tensor) -> torch.Tensor:
         return pack_words(nibbles.mT, 2, awq=True, dtype=torch.int32).contiguous()
 
-    given = [words(unpack_nibbles(job.tensors[w])) for w in _STACKS]
-    given += [job.tensors[f"{w}_scale"].mT.bfloat16().contiguous() for w in _STACKS]
-    given += [words(job.tensors[f"{w}_zero_point"]) for w in _STACKS]
-    if "input_dtype" in inspect.signature(repack).parameters:  # vLLM 0.26
-        repacked = repack(layer, 4, 8, job.spec.up.group, None, *given)
-        return [*repacked[:4], *repacked[8:10]]
-    return list(repack(layer, 4, 8, job.spec.up.group, *given)[:6])
+    sizes, scales = (4, 8, job.spec.up.group), [job.tensors[f"{w}_scale"].bfloat16() for w in _STACKS]
+    if not job.shape.zero_points:
+        codes = [job.tensors[w].view(torch.int32) for w in _STACKS]
+        return int_wna16._process_weights_marlin(layer, *sizes, *codes, *scales)
+    codes = [awq_words(unpack_nibbles(job.tensors[w])) for w in _STACKS]
+    zero_points = [awq_words(job.tensors[f"{w}_zero_point"]) for w in _STACKS]
+    scales = [each.mT.contiguous() for each in scales]
+    return int_wna16._process_awq_weights_marlin(layer, *sizes, *codes, *scales, *zero_points)

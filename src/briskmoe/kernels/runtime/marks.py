@@ -1,4 +1,4 @@
-"""Gives a kernel's TMA loads the L2 policy `evict_first`. Gluon cannot, so the PTX is changed on its way."""
+"""What Gluon cannot say. A kernel leaves a mark in its assembly, and the PTX is changed on its way."""
 
 import contextlib
 import re
@@ -8,7 +8,12 @@ from typing import Any
 
 import triton
 
-MARK = "// briskmoe evicts tiles first"  # a kernel asks with this line of assembly
+from briskmoe.checks.sizes import round_up
+
+EVICTS_TILES = "// briskmoe evicts tiles first"  # gives all its TMA loads the L2 policy `evict_first`
+RESERVED = "briskmoe_reserved_"  # and a number of bytes; becomes their offset, after Triton's shared memory
+_RESERVED_ALIGNMENT = 1024
+_RESERVATION = re.compile(rf"{RESERVED}(\d+)")
 _TILE_LOAD = re.compile(r"(@%\w+\s+)?(cp\.async\.bulk\.tensor\.\w+\.shared\S+)\s+([^;]+);")
 _WITH_POLICY = r"""{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;
     \1\2.L2::cache_hint \3, policy; }"""
@@ -27,9 +32,13 @@ def _change_stages(backend: object = None, stages: Any = (), *_: object) -> tupl
     """Triton also calls this with no arguments, for what to add to its cache keys."""
     if "ptx" in stages:
         make_ptx = stages["ptx"]
-        stages["ptx"] = lambda module, metadata: _with_policy(make_ptx(module, metadata))
+        stages["ptx"] = lambda module, metadata: _honour(make_ptx(module, metadata), metadata)
     return "", ""
 
 
-def _with_policy(ptx: str) -> str:
-    return _TILE_LOAD.sub(_WITH_POLICY, ptx) if MARK in ptx else ptx
+def _honour(ptx: str, metadata: dict[str, Any]) -> str:
+    if sizes := _RESERVATION.findall(ptx):
+        offset = round_up(metadata["shared"], _RESERVED_ALIGNMENT)
+        metadata["shared"] = offset + max(map(int, sizes))
+        ptx = _RESERVATION.sub(str(offset), ptx)
+    return _TILE_LOAD.sub(_WITH_POLICY, ptx) if EVICTS_TILES in ptx else ptx
