@@ -90,7 +90,8 @@ def describe(records):
             steps[-1].append(f"{step_time(ours)} / {step_time(theirs)} ({gpu_gain:.2f})")
             gains.setdefault((record["setting"], cell.split()[0]), []).append((gain, gpu_gain))
         notes.append(
-            f"- {name}: {record['layers']} layers; started in {record['start_s']:.0f} s against "
+            f"- {name}: {record['layers']} layers, with {record['dense_layers']} linear layers and "
+            f"{record['shared_experts']} shared experts served; started in {record['start_s']:.0f} s against "
             f"{base['start_s']:.0f}; log-probabilities correlate {record['correlation']:.3f}."
         )
     for (setting, phase), pairs in gains.items():

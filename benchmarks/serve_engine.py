@@ -30,6 +30,18 @@ MODELS = {
         vocab_size=201088, num_local_experts=32, num_experts_per_tok=4, experts_per_token=4,
         swiglu_limit=7.0, attention_bias=True, quantization_config=dict(quant_method="mxfp4"),
     ),
+    # Five of its 45 MoE layers, and as large a share of its vocabulary, so that the head weighs as it would.
+    "glm-4.5-air-fp8-5-layers": dict(
+        architectures=["Glm4MoeForCausalLM"], model_type="glm4_moe", num_hidden_layers=5, hidden_size=4096,
+        num_attention_heads=96, num_key_value_heads=8, head_dim=128, attention_bias=True, use_qk_norm=False,
+        vocab_size=16384, n_routed_experts=128, num_experts_per_tok=8, moe_intermediate_size=1408,
+        n_shared_experts=1, first_k_dense_replace=0, n_group=1, topk_group=1, norm_topk_prob=True,
+        routed_scaling_factor=1.0,
+        quantization_config=dict(
+            quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128],
+            modules_to_not_convert=["lm_head", *(f"model.layers.{n}.mlp.gate" for n in range(5))],
+        ),
+    ),
 }  # fmt: skip
 BATCHES = (1, 4, 16, 64)
 PREFILL = "prefill 8 × 1024"
@@ -92,6 +104,8 @@ def fill_weights(loader, model, config):
             values.copy_(torch.randn(values.shape, device=values.device, dtype=torch.bfloat16).mul_(64))
         elif "weight_scale" in name:
             values.uniform_(0.5, 1.5).div_(64 * (128 * values.shape[-1]) ** 0.5)
+        elif "correction_bias" in name:  # small beside the scores' spread, or it would choose the experts
+            values.normal_(0, 0.002)
         elif "norm" in name or "scale" in name:
             values.fill_(1)
         else:
@@ -101,6 +115,18 @@ def fill_weights(loader, model, config):
 def count_served_layers(model):
     methods = (getattr(module, "quant_method", None) for module in model.modules())
     return sum(type(method).__module__.startswith("briskmoe.") for method in methods)
+
+
+def count_dense_layers(model):
+    """The linear layers whose short batches are served."""
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    return sum(type(getattr(method, "apply", None)).__name__ == "ShortBatches" for method in methods)
+
+
+def count_shared_experts(model):
+    """Those that run inside `moe_block`."""
+    steps = (vars(module).get("_forward_impl") for module in model.modules())
+    return sum(type(step).__name__ == "SummingForward" for step in steps)
 
 
 class Engine:
@@ -118,13 +144,16 @@ class Engine:
         DummyModelLoader.load_weights = fill_weights
         layers = max(1, int(MODELS[model]["num_hidden_layers"] * layer_share))
         write_config(folder, model, num_hidden_layers=layers)
+        self.most_id = min(MODELS[model]["vocab_size"], 50000)
         began = time.perf_counter()
         self.llm = vllm.LLM(str(folder), attention_backend=attention_backend, **OPTIONS)
         start_s = time.perf_counter() - began
         (self.worker,) = self.llm.collective_rpc(lambda worker: worker)
         scored = self.generate(1, 300, 1, prompt_logprobs=0)[1][0].prompt_logprobs[1:]
+        loaded = self.worker.get_model()
         self.facts = dict(
-            model=model, layers=layers, served_layers=count_served_layers(self.worker.get_model()),
+            model=model, layers=layers, served_layers=count_served_layers(loaded),
+            dense_layers=count_dense_layers(loaded), shared_experts=count_shared_experts(loaded),
             card=torch.cuda.get_device_name(), vllm=vllm.__version__, torch=str(torch.__version__),
             triton=triton.__version__, start_s=start_s, attention=attention_backend,
             absent=[name for name in KERNEL_PACKAGES if not importlib.util.find_spec(name)],
@@ -138,7 +167,7 @@ class Engine:
         import torch
         import vllm
 
-        ids = torch.randint(1, 50000, (batch, length), generator=torch.Generator().manual_seed(batch))
+        ids = torch.randint(1, self.most_id, (batch, length), generator=torch.Generator().manual_seed(batch))
         prompts = [{"prompt_token_ids": row} for row in ids.tolist()]
         sampling = vllm.SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **options)
         began = time.perf_counter()

@@ -83,8 +83,13 @@ def warm_up(
         rule, dtypes = RoutingRule(calls[0].top_k), [(dtype, None, None, gate) for gate in (None, dtype)]
         blocks = [BlockSpec(rule, rule.top_k, each, shared._layer.spec, lowest) for each in dtypes]
         calls += tuple(call._replace(block=each) for call in calls for each in blocks)
-    if (key := (layer.spec, weights.device, calls)) not in _warmed:
-        _warmed[key] = _load(layer, shared._layer if shared else None, calls, weights.device)
+    return load_calls(layer, shared._layer if shared else None, calls, weights.device)
+
+
+def load_calls(layer: Layer, shared: Layer | None, calls: tuple[CallSpec, ...], device: torch.device) -> int:
+    """The kernels of these calls, but for a router's."""
+    if (key := (layer.spec, device, calls)) not in _warmed:
+        _warmed[key] = _load(layer, shared, calls, device)
     return _warmed[key]
 
 

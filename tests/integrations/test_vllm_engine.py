@@ -29,10 +29,13 @@ BOUNDS = {
     "compressed_w8a8": A8,
 }
 MODELS = {"gpt_oss": A16, "glm4_moe": A16, "granite": A8}
+MODELS |= {f"glm4_moe+{name}": A8 for name in ("fp8_block", "compressed_channel", "fp8_dynamic")}
 SERVED = [
     *(("plain", name) for name in BOUNDS),
     *(pytest.param("graphed", name, marks=[HAS_GRANITE] * (name == "granite")) for name in MODELS),
     *(("untested", name) for name in ("fp8_block", "gpt_oss", "awq")),
+    ("compiled", "glm4_moe+fp8_block"),
+    ("updated", "glm4_moe+fp8_block"),
     ("updated", "fp8_block"),
     ("overwritten", "fp8_block"),
     ("modular", "fp8_block"),

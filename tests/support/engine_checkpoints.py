@@ -4,9 +4,9 @@ import json
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
-from briskmoe import Experts
+from briskmoe import Experts, fused_moe, route
 from support import checkpoint_writers
 from support.tiny_models import tiny_model
 
@@ -327,24 +327,86 @@ def save(name, folder, seed=0, hidden=256, intermediate=256):
     return experts
 
 
-def save_model(name, folder):
-    """Returns the model's folder. `name` is a family of transformers, or a convention for Qwen3."""
-    if name == "gpt_oss":
+def save_model(name, folder, seed=0):
+    """Returns the model's folder. `name` is a family of transformers, or a convention for Qwen3.
+
+    As family+convention, all its projections are in that kind of FP8.
+    """
+    if "+" in name:
+        family, convention = name.split("+")
+        quantize_projections(save_model(family, folder, seed), convention)
+    elif name in ("qwen2_moe", "qwen3_next"):  # their shared expert has a gate
+        sizes = dict(num_experts=EXPERTS, shared_expert_intermediate_size=128, norm_topk_prob=True)
+        balanced(name, seed, layer_types=["full_attention"], **sizes).save_pretrained(folder)
+    elif name == "gpt_oss":
         checkpoint_writers.save_gpt_oss_model(balanced(name), folder)
     elif name == "glm4_moe":  # with a shared expert, a correction bias and a scale
-        balanced(name, first_k_dense_replace=0, routed_scaling_factor=2.5).save_pretrained(folder)
+        settings = dict(first_k_dense_replace=0, routed_scaling_factor=2.5, attention_bias=True)
+        balanced(name, seed, **settings).save_pretrained(folder)
     else:
         save(name, folder)
     return folder
 
 
-def balanced(family, **settings):
+def balanced(family, seed=0, **settings):
     """The residual, the routed and the shared experts weigh about alike, so that a wrong factor shows."""
     settings |= dict(num_hidden_layers=1, vocab_size=512, head_dim=64)
     model = tiny_model(family, torch.bfloat16, hidden=256, intermediate=256, **settings)
     spreads = {"embed": 4, "shared_experts.gate": 0.3, "shared_experts.up": 0.3}
     spreads |= {"router.bias": 0.3, "correction_bias": 0.05}
+    if family != "gpt_oss":
+        spreads |= {"shared_expert.gate": 0.3, "shared_expert.up": 0.3, "mlp.gate.weight": 0.05}
+        spreads |= {"shared_expert_gate": 0.05, "q_proj.weight": 0.02, "q_proj.bias": 0.3}
+    torch.manual_seed(seed + 1)
     for name, tensor in model.state_dict().items():
         for part in filter(name.__contains__, spreads):
             tensor.normal_(0, spreads[part])
     return model
+
+
+def quantize_projections(folder, convention):
+    """Scales vary, so that a misplaced one shows, but not between tensors, which the engines would merge."""
+    tensors, format = load_file(folder / "model.safetensors"), CONVENTIONS[convention].format
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors.pop(name).float()
+        rows, columns = weight.shape
+        shape = {"fp8_tensor": (), "fp8_channel": (rows, 1), "fp8_block": (rows // 128, columns // 128)}[
+            format
+        ]
+        scale = 2.0 ** (torch.randint(-8, -5, shape) if shape else torch.tensor(-7))
+        codes = (weight / spread_over(scale, weight)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        parts = CONVENTIONS[convention].write({"codes": codes, "scale": scale, "static_scale": 1.0})
+        tensors |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = CONVENTIONS[convention].settings(["lm_head", "model.layers.0.mlp.gate"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def spread_over(scale, weight):
+    for axis, size in enumerate(scale.shape):
+        scale = scale.repeat_interleave(weight.shape[axis] // size, axis)
+    return scale
+
+
+def projected(x, folder, module, projections):
+    """In float32, by some projections of the first layer, side by side."""
+    tensors, results = load_file(folder / "model.safetensors"), []
+    for stem in (f"model.layers.0.{module}.{each}_proj" for each in projections):
+        weight = tensors[f"{stem}.weight"].float()
+        scale = tensors.get(f"{stem}.weight_scale_inv", tensors.get(f"{stem}.weight_scale", torch.tensor(1)))
+        results.append(x.float() @ (weight * spread_over(scale, weight)).T + tensors.get(f"{stem}.bias", 0))
+    return torch.cat(results, 1)
+
+
+def block_in_float32(x, folder):
+    """Of GLM or Qwen, with the shared expert."""
+    tensors, x = load_file(folder / "model.safetensors"), x.float()
+    mlp = {name.removeprefix("model.layers.0.mlp."): tensor.float() for name, tensor in tensors.items()}
+    bias, gate = mlp.get("gate.e_score_correction_bias"), mlp.get("shared_expert_gate.weight")
+    rule = {} if bias is None else dict(scoring="sigmoid", bias=bias, scale=2.5)
+    routed = fused_moe(x, Experts.from_checkpoint(folder, 0), *route(x @ mlp["gate.weight"].T, TOP_K, **rule))
+    module = "mlp.shared_experts" if gate is None else "mlp.shared_expert"
+    gates, ups = projected(x, folder, module, ["gate", "up"]).chunk(2, 1)
+    shared = projected(torch.nn.functional.silu(gates) * ups, folder, module, ["down"])
+    return routed + (shared if gate is None else shared * (x @ gate.T).sigmoid())

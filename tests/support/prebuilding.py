@@ -9,6 +9,7 @@ from briskmoe.calls import dispatch
 from briskmoe.cli import prebuild
 from briskmoe.cli.main import main
 from briskmoe.kernels import packing
+from briskmoe.kernels.nvidia.mma import limits
 from briskmoe.kernels.runtime import parallel
 from briskmoe.kernels.runtime.launch import recording
 from support.tuning_helpers import H100, layouts_of
@@ -20,6 +21,7 @@ def all_prebuilt(folder, options, monkeypatch):
     built, warmed, names = set(), [], []
     monkeypatch.setattr(prebuild, "require_compiler", lambda: None)
     monkeypatch.setattr(prebuild, "_build", lambda contents, args: built.update(contents.kernels) or [])
+    monkeypatch.setattr(limits, "interpreting", lambda: False)  # or else no weights are read in place
     command = ["prebuild", "--config", str(folder), "--out", str(folder / "out"), "--card", "H100"]
     assert main([*command, *options.split()]) == 0
 

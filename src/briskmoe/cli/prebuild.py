@@ -27,15 +27,18 @@ from briskmoe.cli.shape_options import (
     whole_number,
 )
 from briskmoe.integrations.engines import self_check
+from briskmoe.integrations.engines.declining import NotServed
+from briskmoe.integrations.engines.dense import short_calls
+from briskmoe.integrations.engines.dense_shapes import EngineLayers, engine_layers
 from briskmoe.integrations.engines.prebuilding import PADDINGS, engine_routers, self_check_shape
-from briskmoe.integrations.engines.routing import MOST_TOKENS
+from briskmoe.integrations.engines.shared_expert import SHORT_BUCKETS
 from briskmoe.plans import tables
 from briskmoe.plans.shape import BLOCK, MOE, Shape
 from briskmoe.plans.table_file import NotATableError
 from briskmoe.specs import ARCHITECTURES, BUCKETS, RoutingRule, bucket_of
 from briskmoe.tools.calls import RouterOptions, router_launches, router_options
 from briskmoe.tools.prebuild import Contents, build
-from briskmoe.tools.synthetic import call_of
+from briskmoe.tools.synthetic import call_of, meta_layer
 from briskmoe.tools.tuning.shape_list import MAX_TOKENS
 
 INDEX_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in INDICES}
@@ -82,6 +85,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--engine: got it without --config; expected a model")
     lists = shapes_from(args, engine=args.engine)
     routers = [_router(text) for text in args.router] + (engine_routers(args.config) if args.engine else [])
+    borrowed = engine_layers(args.config, args.tp or 1, args.ep or 1) if args.engine else EngineLayers([], [])
     if not lists and not routers:
         raise ValueError("got no layers; expected --preset, --shapes, --config or --router")
     tables.reset()  # the plans of a bundle that is being replaced must not count
@@ -104,9 +108,15 @@ def run(args: argparse.Namespace) -> int:
                 calls = _block_inputs(shape, arch, routers, args) if shape.kind == BLOCK else inputs
                 contents.add_layer(shape, buckets, calls)
                 if args.engine and shape.kind == MOE:
-                    _add_plug_ins_calls(contents, shape, routers, args)
+                    _add_plug_ins_calls(contents, shape, routers, borrowed, args)
             except ValueError as error:
                 failures.append(f"{arch}, {shape}: {error}")
+        for layer, dtype in borrowed.linears:
+            with contextlib.suppress(NotServed):
+                for call in short_calls(layer.spec, dtype, contents.target):
+                    contents.add_borrowed(
+                        f"dense N={layer.spec.up.rows} K={layer.spec.up.columns}", layer, call
+                    )
         for rule, experts, bias, *_ in routers:
             for dtype, padding in itertools.product(FLOATS, _paddings(args)):
                 for bias_dtype in dict.fromkeys((torch.float32, dtype)) if bias else [None]:
@@ -121,12 +131,27 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _add_plug_ins_calls(
-    contents: Contents, shape: Shape, routers: list[RouterOptions], args: argparse.Namespace
+    contents: Contents,
+    shape: Shape,
+    routers: list[RouterOptions],
+    borrowed: EngineLayers,
+    args: argparse.Namespace,
 ) -> None:
     contents.add_layer(self_check_shape(shape), [self_check.TOKENS], [{}])
     if fitting := [each for each in routers if _fits(each, shape, is_mapped=shape.expert_ranks > 1)]:
-        block, short = shape.as_kind(BLOCK), [each for each in BUCKETS if each <= MOST_TOKENS]
-        contents.add_layer(block, short, _block_inputs(block, contents.target.arch, fitting, args))
+        block, arch = shape.as_kind(BLOCK), contents.target.arch
+        contents.add_layer(block, SHORT_BUCKETS, _block_inputs(block, arch, fitting, args))
+        for shared, has_gate in borrowed.shared_experts:
+            gated, experts = (
+                [each._replace(shared_gate=has_gate) for each in fitting],
+                meta_layer(block, arch),
+            )
+            for fields, bucket in itertools.product(_block_inputs(block, arch, gated, args), SHORT_BUCKETS):
+                fields = fields | {
+                    "block": fields["block"]._replace(shared=shared.spec, shared_precision="a16")
+                }
+                call = block.call(bucket)._replace(**fields)
+                contents.add_borrowed(f"{block} with its shared expert", experts, call, shared)
 
 
 def _architecture(card: str) -> str:

@@ -14,7 +14,9 @@ import torch
 
 from briskmoe.bundles.bundle import Bundle, add_to_bundle
 from briskmoe.calls.batch_checks import with_fp8_input
+from briskmoe.calls.dispatch import launches_of
 from briskmoe.formats.registry import FORMATS
+from briskmoe.kernels.operands import Layer
 from briskmoe.kernels.runtime.binaries import Binary, binary_of
 from briskmoe.kernels.runtime.workers import COMPILE_SECONDS, Pool, WorkerError
 from briskmoe.plans.candidates import candidates
@@ -52,6 +54,15 @@ class Contents:
                 for plan in dict.fromkeys(self._plans(stored, spec, call)):
                     layer_call = LayerCall(stored, call, plan, self.target, spec)
                     self.add(str(layer_call), layer_call.launches())
+
+    def add_borrowed(self, name: str, layer: Layer, call: CallSpec, shared: Layer | None = None) -> None:
+        """A call on an engine's weights, which no `Shape` describes. A shared expert counts only if held."""
+        for spec in _value_variants(layer.spec):
+            for card in sorted({"", *(row.card for _, row in rows_for_call(spec, call, self.target))}):
+                plan = choose(spec, call, replace(self.target, card=card)).plan
+                if not (plan.block and plan.block.shared):
+                    launches = launches_of(layer._replace(spec=spec), call, plan, self.target, shared)
+                    self.add(f"{name}, {call.bucket} tokens, {plan.name}", launches)
 
     def add(self, call: str, launches: Iterable[Launch]) -> None:
         for launch in launches:

@@ -1,10 +1,14 @@
 """SGLang's real layers under CUDA graphs. Without a GPU, a replay is another call."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import briskmoe
+from briskmoe.calls import dispatch
 from briskmoe.formats.registry import FORMATS
+from briskmoe.integrations.engines import shared_expert
 from support import engine_checkpoints
 from support.oracles import oracle
 from support.stand_ins.sglang_cpu import (
@@ -90,3 +94,26 @@ def test_a_block_routes_a_padded_batch(name, tmp_path):
     saved = briskmoe.Experts.from_checkpoint(tmp_path, 0)
     expected = briskmoe.fused_moe(x.cpu().float(), saved, top.softmax(-1), ids)
     assert oracle.relative_error(got[:5], expected[:5]) < oracle.WHOLE_ERROR["a16"] and not got[5:].any()
+
+
+@pytest.mark.parametrize("kind", ["", "+fp8_block", "+compressed_channel", "+fp8_dynamic"])
+@torch.no_grad()
+def test_linear_layers_and_the_shared_expert(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "dense", Mock(wraps=dispatch.dense))
+    monkeypatch.setattr(shared_expert, "run_block", Mock(wraps=shared_expert.run_block))
+    folders = [engine_checkpoints.save_model(f"qwen2_moe{kind}", tmp_path / str(n), n) for n in (0, 1)]
+    model, x = load_model(folders[0]), batch(8)[0]
+    layer, held = model.model.layers[0], x.to(DEVICE)
+    project, block = captured(lambda: layer.self_attn.qkv_proj(held)[0]), captured(lambda: layer.mlp(held))
+
+    def assert_replays(folder):
+        expected = engine_checkpoints.projected(x, folder, "self_attn", "qkv")
+        assert oracle.relative_error(project().cpu(), expected) < oracle.WHOLE_ERROR["a16"]
+        bound = oracle.WHOLE_ERROR[layer.mlp.experts.quant_method._packed.experts.precision]
+        assert oracle.relative_error(block().cpu(), engine_checkpoints.block_in_float32(x, folder)) < bound
+
+    assert_replays(folders[0])
+    assert dispatch.dense.called and shared_expert.run_block.called
+    if kind in ("", "+fp8_block"):  # SGLang cannot load into the weights that it has transposed
+        assert updater_of(model, folders[0]).update_weights_from_disk(str(folders[1]), "auto")[0]
+        assert_replays(folders[1])

@@ -3,11 +3,12 @@
 import pytest
 
 from briskmoe.integrations.engines import self_check as checking
+from serve_engine import count_dense_layers
 from support import engine_checkpoints
 from support.prebuilding import all_prebuilt
 from support.stand_ins.sglang_cpu import as_rank, build_layer, load_layer, load_model, quant_config_of
 
-MODELS = ["fp8_block", "compressed_channel", "compressed_int4", "gpt_oss"]
+MODELS = ["fp8_block", "compressed_channel", "compressed_int4", "gpt_oss", "qwen2_moe"]
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +22,9 @@ def self_check(monkeypatch):
 def test_a_whole_model(name, tmp_path, monkeypatch):
     engine_checkpoints.save_model(name, tmp_path)
     with all_prebuilt(tmp_path, "--engine sglang", monkeypatch) as needed:
-        load_model(tmp_path)
-    assert any("top_k" in each for each in needed)
+        model = load_model(tmp_path)
+    assert any("top_k" in each for each in needed) and count_dense_layers(model) >= 2
+    assert any("with_shared" in each for each in needed) == (name == "qwen2_moe")
 
 
 @pytest.mark.parametrize("split", ["tp", "ep"])

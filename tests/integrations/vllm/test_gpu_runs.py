@@ -11,6 +11,7 @@ from briskmoe import Experts
 from briskmoe.integrations.transformers import convert_experts
 from support import vllm_layers as vllm
 from support.scripts import vllm_engines
+from support.stand_ins import cutlass
 from support.tiny_models import tiny_model
 
 SMALLER = dict(
@@ -27,15 +28,17 @@ def test_vllm_takes_the_options(options, tmp_path):
 def test_the_benchmarks_models_are_served(name, unforced_on, tmp_path, monkeypatch):
     serve_engine.write_config(tmp_path, name, **SMALLER)
     monkeypatch.setattr(DummyModelLoader, "load_weights", serve_engine.fill_weights)
-    if name == "qwen3-30b-fp8":
+    cutlass.install(monkeypatch)
+    if "fp8" in name:
         unforced_on("sm_90")  # for the other, vLLM chooses a CPU's kernel here
+        monkeypatch.setattr("briskmoe.integrations.engines.dense.architecture_of", lambda device: "sm_90")
     config = vllm.model_config(tmp_path)
-    with vllm.configured(model_config=config, load_config=LoadConfig(load_format="dummy")) as whole:
-        if name == "qwen3-30b-fp8":  # a CPU has no kernel for its dense layers
-            whole.quant_config.ignored_layers += [f"model.layers.0.self_attn.{each}_proj" for each in "qkvo"]
+    with vllm.configured(model_config=config, load_config=LoadConfig(load_format="dummy")):
         model = vllm.load_model()
         output = vllm.run_block(model)[1]
     assert serve_engine.count_served_layers(model) == 1 and 0.01 < output.std() < 100
+    counts = serve_engine.count_dense_layers(model), serve_engine.count_shared_experts(model)
+    assert counts == ((4, 1) if name.startswith("glm") else (2, 0))
 
 
 def test_granite_as_we_save_it_loads_in_vllm(tmp_path):

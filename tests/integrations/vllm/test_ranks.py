@@ -41,6 +41,7 @@ def ranks(root):
     whole["gathered"] = checkpoints.save("bf16", root / "gathered")
     writers.save_gpt_oss_model(tiny_model("gpt_oss", torch.bfloat16), root / "gpt_oss")
     whole["gpt_oss"] = Experts.from_checkpoint(root / "gpt_oss", 0)
+    checkpoints.save_model("glm4_moe", root / "glm4_moe")
     on_rank = functools.partial(
         vllm_ranks.run_on_rank, root, {name: widths[0] for name, widths in WIDTHS.items()}
     )
@@ -84,3 +85,15 @@ def test_hash_routing_comes_before_the_gather(ranks, kind, expert_parallel):
         x, logits, input_ids = vllm_ranks.hashed_batch(rank)
         expected = fused_moe(x.float(), whole["gathered"], *vllm_ranks.route_by_hash(x, logits, input_ids))
         assert distance(result[kind, "hash", expert_parallel][0], expected) < vllm.BF16_ROUNDING
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_shards_of_linear_layers_and_of_the_shared_expert_are_summed(ranks, root, expert_parallel):
+    folder = root / "glm4_moe"
+    for x, output, attended, counts in (result["shared", expert_parallel] for result in ranks[1]):
+        assert counts == (4, 1)
+        assert distance(output, checkpoints.block_in_float32(x, folder)) < 2 * vllm.BF16_ROUNDING
+        assert (
+            distance(attended, checkpoints.projected(x[:, :128], folder, "self_attn", "o"))
+            < vllm.BF16_ROUNDING
+        )

@@ -9,7 +9,9 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from serve_engine import DEFAULT_ENVIRONMENT, count_served_layers
+from briskmoe.calls import dispatch
+from briskmoe.integrations.engines import shared_expert
+from serve_engine import DEFAULT_ENVIRONMENT, count_dense_layers, count_served_layers, count_shared_experts
 from support import engine_checkpoints
 from support.oracles import granite
 
@@ -21,7 +23,8 @@ OPTIONS = dict(
     max_num_seqs=2 * PROMPTS, max_num_batched_tokens=256, enable_prefix_caching=False,
     gpu_memory_utilization=0.01, kv_cache_memory_bytes=64 << 20,
 )  # fmt: skip
-ROUTING_JOBS = ("plain", "graphed", "updated", "overwritten")
+ROUTING_JOBS = ("plain", "graphed", "compiled", "updated", "overwritten")
+taken = {}  # how many linear layers and shared experts the engine serves
 
 
 def start(folder, **options):
@@ -38,9 +41,13 @@ def start(folder, **options):
 
         _kernel.warm_up = lambda *arguments, **options: 0  # two batch sizes need far fewer kernels
         _features.padding_of = mock.Mock(wraps=_features.padding_of)
+        dispatch.dense = mock.Mock(wraps=dispatch.dense)
+        shared_expert.run_block = mock.Mock(wraps=shared_expert.run_block)
     llm = vllm.LLM(str(folder), **OPTIONS | options)
     layers = llm.model_config.hf_config.num_hidden_layers
     assert llm.collective_rpc(lambda worker: count_served_layers(worker.get_model())) == [is_served * layers]
+    [model] = llm.collective_rpc(lambda worker: worker.get_model())
+    taken.update(dense=count_dense_layers(model), shared=count_shared_experts(model))
     return llm
 
 
@@ -74,6 +81,11 @@ def plain(folder):
 
 def graphed(folder):
     return score(start(folder, enforce_eager=False, compilation_config=GRAPHS))
+
+
+def compiled(folder):
+    """One graph of torch.compile's for the long prefill and the short decode steps."""
+    return score(start(folder, enforce_eager=False, compilation_config=GRAPHS | {"mode": 3}))
 
 
 def untested(folder):
@@ -151,5 +163,9 @@ if __name__ == "__main__":
         from briskmoe.integrations.vllm import _features
 
         assert _features.padding_of.called == (job in ROUTING_JOBS)
+        has_dense, has_shared = job not in ("untested", "invariant"), name.startswith("glm4_moe")
+        assert bool(taken["dense"]) == dispatch.dense.called == has_dense, taken
+        assert bool(taken["shared"]) == shared_expert.run_block.called == has_shared, taken
+        assert taken["dense"] == 4 or "+" not in name, taken
     sys.stdout.flush()
     os._exit(0)  # vLLM's own exit takes seconds

@@ -9,6 +9,8 @@ from vllm.distributed import destroy_model_parallel, initialize_model_parallel
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.forward_context import set_forward_context
 
+from serve_engine import count_dense_layers, count_shared_experts
+
 MODULES = (__name__, "vllm.model_executor.models.gpt_oss")  # for the ranks to import once, before they fork
 SIZE = 2
 HASH_TABLE = torch.tensor([[0, 1], [3, 2], [1, 3], [2, 0]], dtype=torch.int32)
@@ -80,6 +82,12 @@ def run_on_rank(root, widths, rank, size):
             results["block", expert_parallel] = vllm.run_block(model)
             layer = vllm.moe_of(model)
             record(("tensor", "gpt_oss", expert_parallel), layer, vllm.run(layer))
+        with parallel("tensor", rank, expert_parallel, model_config=vllm.model_config(root / "glm4_moe")):
+            model = vllm.load_model()
+            x, output = vllm.run_block(model)
+            attended = model.model.layers[0].self_attn.o_proj(x[:, :128].chunk(SIZE, 1)[rank])[0]
+            counts = count_dense_layers(model), count_shared_experts(model)
+            results["shared", expert_parallel] = x, output, attended, counts
     for expert_parallel in (False, True):
         for kind in ("data", "prefill_context"):
             with parallel(kind, rank, expert_parallel) as config:

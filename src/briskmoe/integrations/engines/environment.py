@@ -8,12 +8,21 @@ from briskmoe.checks.arguments import check_choice
 from briskmoe.integrations.engines.declining import NotServed
 from briskmoe.specs import target_of
 
+DENSE = "BRISKMOE_DENSE"
+
 
 def read_switch(variable: str) -> str | None:
     """None for off, "1" for each format's own precision, or the precision asked for."""
     setting = os.environ.get(variable, "").strip().lower() or "0"
     check_choice(variable, setting, ("0", "1", "a16", "a8"))
     return None if setting == "0" else setting
+
+
+def serves_dense() -> bool:
+    """Whether linear layers and shared experts are served beside the routed experts."""
+    setting = os.environ.get(DENSE, "").strip() or "1"
+    check_choice(DENSE, setting, ("0", "1"))
+    return setting == "1"
 
 
 def architecture_of(device: torch.device) -> str | None:

@@ -1,7 +1,7 @@
 """The SGLang plug-in. SGLang calls `register` in every process; it does nothing without BRISKMOE_SGLANG."""
 
 from briskmoe.integrations.engines.declining import is_forced
-from briskmoe.integrations.engines.environment import read_switch
+from briskmoe.integrations.engines.environment import read_switch, serves_dense
 
 __all__ = ["register"]
 
@@ -15,4 +15,4 @@ def register() -> None:
     is_forced()  # refuses a mistyped value now
     from briskmoe.integrations.sglang._hooks import install
 
-    install(None if setting == "1" else setting)
+    install(None if setting == "1" else setting, serves_dense())

@@ -15,9 +15,15 @@ from briskmoe.integrations.sglang._method import BriskMoEMethod
 from briskmoe.integrations.sglang._selection import method_for
 
 _model_type = contextvars.ContextVar("the type of the model that is being built", default="")
+# Of the loaders that we serve. Each returns the model with its weights laid out.
+_LAST_STEPS = (
+    "DefaultModelLoader.load_weights",
+    "DummyModelLoader.load_model",
+    "RunaiModelStreamerLoader.load_model",
+)
 
 
-def install(precision: str | None) -> None:
+def install(precision: str | None, has_dense: bool) -> None:
     layer = "layers.moe.fused_moe_triton.layer.FusedMoE"
     updater = "model_executor.model_runner_components.weight_updater.WeightUpdater"
     hooks = {
@@ -31,6 +37,8 @@ def install(precision: str | None) -> None:
         pkgutil.resolve_name(f"sglang.srt.{target}")
     for target, (hook, kind) in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType(kind))
+    for target in _LAST_STEPS if has_dense else ():  # the experts need none of these
+        HookRegistry.register(f"sglang.srt.model_loader.loader.{target}", _take_dense, HookType("around"))
 
 
 def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: Any, **options: Any) -> Any:
@@ -43,6 +51,20 @@ def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: An
         method = getattr(getattr(block, "experts", None), "quant_method", None)
         if isinstance(method, BriskMoEMethod):
             method.block = block
+    return model
+
+
+def _take_dense(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    model = load(*arguments, **options)
+    try:
+        methods = (getattr(each, "quant_method", None) for each in model.modules())
+        # What rules out the experts, such as LoRA or offloading, rules these out too.
+        if served := [each for each in methods if isinstance(each, BriskMoEMethod)]:
+            from briskmoe.integrations.sglang._dense import take_layers
+
+            take_layers(model, served)
+    except Exception as error:  # whatever a release has changed, SGLang's own methods still work
+        log_once(f"briskmoe leaves linear layers to SGLang: {reason_of(error)}")
     return model
 
 

@@ -12,6 +12,7 @@ from briskmoe import Experts
 from briskmoe.integrations.engines import checkpoint, dispatching, self_check
 from briskmoe.integrations.engines.declining import reason_of
 from briskmoe.integrations.engines.parameters import PackedParameters
+from briskmoe.integrations.engines.routing import Gate
 from briskmoe.integrations.engines.scheme import Scheme
 from briskmoe.integrations.sglang import SWITCH, _native
 from briskmoe.integrations.sglang._activation import activation_of, is_interleaved
@@ -27,6 +28,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
         self.scheme, self._check = scheme, check
         self.built_with: frozenset[tuple[str, object]]  # the layer's flags as its constructor left them
         self.block: Any = None  # of the model, around the layer
+        self.gate: Gate | None = None  # of the block, if we route for it
         self._packed: PackedParameters | None = None
         self._runner: Runner | None = None  # None while the parameters hold a checkpoint's layout
 
@@ -90,7 +92,7 @@ class BriskMoEMethod(FusedMoEMethodBase):
         except ImportError as error:  # it needs more of SGLang's internals than the experts do
             log_once(f"briskmoe leaves routing to SGLang: {reason_of(error)}")
         else:
-            take_routing(self.block)
+            self.gate = take_routing(self.block)
 
     def current_runner(self) -> Runner:
         if self._runner is None:

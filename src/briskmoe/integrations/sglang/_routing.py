@@ -1,6 +1,7 @@
 """Takes the gate and the top-k of short batches from the blocks of SGLang that are known to route plainly."""
 
 import functools
+import sys
 from typing import Any
 
 import sglang
@@ -11,8 +12,10 @@ from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.model_executor.forward_context import get_forward_context, has_forward_context
 from sglang.srt.runtime_context import get_exec
 
-from briskmoe.integrations.engines.declining import NotServed, check_obstacles
+from briskmoe.integrations.engines.declining import NotServed, check_obstacles, reason_of
+from briskmoe.integrations.engines.dense import Read
 from briskmoe.integrations.engines.routing import MOST_TOKENS, Gate
+from briskmoe.integrations.engines.shared_expert import BlockWithShared, check_plain
 from briskmoe.integrations.sglang._logging import log_once
 
 RELEASE = ".".join(sglang.__version__.split(".")[:2])
@@ -26,17 +29,37 @@ _BLOCKS = {
 }
 
 
-def take_routing(block: Any) -> None:
+def take_routing(block: Any) -> Gate | None:
     """Call this once, after the first load of `block.experts`."""
     try:
         gate = _gate_of(block)
     except NotServed as reason:
         log_once(f"briskmoe leaves routing to SGLang: {reason}")
-        return
+        return None
     gate.warm_up(block.experts.params_dtype, padding=torch.int32)
     step = _BLOCKS[type(block).__name__][1]
     setattr(block, step, functools.partial(_forward, getattr(block, step), block.experts.quant_method, gate))
     log_once("briskmoe runs the gate and the top-k of short batches")
+    return gate
+
+
+def take_shared_expert(method: Any, read: Read) -> None:
+    """Of a block that we route for. Call this once its weights are laid out too."""
+    block, mlp = method.block, getattr(method.block, "shared_expert", None)
+    if method.gate is None or mlp is None:
+        return
+    try:
+        check_plain(mlp, ["Qwen2MoeMLP"])
+        check_obstacles({"SGLang's own kernel runs the whole block": block._use_mega_moe})
+        ours = method.current_runner().hold_shared(
+            method.gate.with_shared(block.shared_expert_gate), mlp, read
+        )
+        reduce = sys.modules[type(block).__module__].reduce_moe_output if block.reduce_results else None
+    except Exception as error:  # whatever is amiss, SGLang can still run it
+        log_once(f"briskmoe leaves the shared expert to SGLang: {reason_of(error)}")
+        return
+    block.forward = functools.partial(_forward_with_shared, block.forward, method, ours, reduce)
+    log_once("briskmoe runs the shared expert of short batches")
 
 
 def _gate_of(block: Any) -> Gate:
@@ -79,6 +102,23 @@ def _forward(theirs: Any, method: Any, gate: Gate, x: torch.Tensor, **options: A
     if _from_context("moe_dp_real_rows") is not None:  # every rank's part of the batch has its own padding
         return theirs(x, **options)
     return method.current_runner().run_block(x, gate.router, _from_context("moe_num_token_non_padded"))
+
+
+def _forward_with_shared(
+    theirs: Any,
+    method: Any,
+    ours: BlockWithShared,
+    reduce: Any,
+    hidden_states: torch.Tensor,
+    forward_batch: Any = None,
+    defer_finalize: bool = False,
+) -> Any:
+    x = hidden_states
+    is_theirs = torch.compiler.is_compiling() or defer_finalize or not ours.serves(x)
+    if is_theirs or _from_context("moe_dp_real_rows") is not None:
+        return theirs(x, forward_batch, defer_finalize)
+    result = method.current_runner().run_with_shared(x, ours, _from_context("moe_num_token_non_padded"))
+    return result if reduce is None else reduce(result)
 
 
 def _from_context(name: str) -> torch.Tensor | None:

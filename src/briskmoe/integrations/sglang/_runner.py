@@ -16,7 +16,10 @@ from sglang.srt.layers.moe.utils import get_deepep_mode, get_moe_a2a_backend
 from sglang.srt.runtime_context import get_exec, get_parallel
 
 import briskmoe
+from briskmoe.integrations.engines.dense import Read
 from briskmoe.integrations.engines.dispatching import FP8_GROUP, scale_groups
+from briskmoe.integrations.engines.routing import Gate
+from briskmoe.integrations.engines.shared_expert import BlockWithShared
 
 
 class Runner:
@@ -61,6 +64,14 @@ class Runner:
         return briskmoe.moe_block(
             x, router, self._experts, expert_map=self._global_map, padding=padding, out=self._output_for(x)
         )
+
+    def hold_shared(self, gate: Gate, mlp: Any, read: Read) -> BlockWithShared:
+        block = BlockWithShared(gate, self._experts, mlp, read)
+        block.warm_up(self._config.params_dtype, self._global_map, torch.int32)
+        return block
+
+    def run_with_shared(self, x: torch.Tensor, block: BlockWithShared, padding: torch.Tensor | None) -> Any:
+        return block(x, self._global_map, padding, self._output_for(x))
 
     def _output_for(self, x: torch.Tensor) -> torch.Tensor:
         with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):

@@ -46,10 +46,10 @@ class BriskMoEMethod(FusedMoEMethodBase):
         self._packed: PackedParameters | None = None
         # The layer's runner is built after us, and enters itself here.
         self._runners = get_current_vllm_config().compilation_config.static_forward_context
-        if self.moe.activation.value == "swigluoai" and _features.is_tested():
+        if _features.is_tested():
             from briskmoe.integrations.vllm import _routing
 
-            _routing.watch_for_gpt_oss()
+            _routing.watch_for_gates()
         self.experts: Experts
         for name in _LOADER_ATTRIBUTES:
             if hasattr(native, name):

@@ -25,18 +25,20 @@ from briskmoe.integrations.engines.routing import MOST_TOKENS, Gate
 from briskmoe.integrations.vllm import _features, _kernel
 from briskmoe.integrations.vllm._logging import logger
 
-_gpt_oss_gates: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
+# The models whose block does nothing with its gate but pass the logits to the runner, and the gate's name.
+_GATE_NAMES = {"vllm.model_executor.models.gpt_oss": "router", "vllm.model_executor.models.glm4_moe": "gate"}
+_block_gates: "weakref.WeakKeyDictionary[torch.nn.Module, Any]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
-def watch_for_gpt_oss() -> None:
-    """Its block keeps the gate from the runner, and nothing leads from a runner back to its block."""
+def watch_for_gates() -> None:
+    """Some blocks keep the gate from the runner, and nothing leads from a runner back to its block."""
 
     def note(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-        if name == "experts" and type(parent).__module__ == "vllm.model_executor.models.gpt_oss":
-            _gpt_oss_gates[child] = parent.router
+        if name == "experts" and (gate := _GATE_NAMES.get(type(parent).__module__)):
+            _block_gates[child] = getattr(parent, gate, None)
 
-    if not current_platform.is_rocm():  # there the block multiplies by the gate's weight itself
+    if not current_platform.is_rocm():  # there GPT-OSS multiplies by the gate's weight itself
         torch.nn.modules.module.register_module_module_registration_hook(note)
 
 
@@ -44,7 +46,7 @@ def take_routing(runner: Any, experts: Experts) -> None:
     """Call this once, after the first load and before the model is compiled."""
     try:
         _check_runner(runner)
-        forward = _Forward(runner, experts, _options_of(runner.router))
+        forward = Forward(runner, experts, _options_of(runner.router))
     except NotServed as reason:
         logger.info_once("briskmoe leaves routing to vLLM: %s", str(reason))
         return
@@ -103,19 +105,23 @@ def _bias_of(router: Any) -> torch.Tensor | None:
     return None if bias is None else bias.data
 
 
-def _is_unquantized(gate: Any) -> bool:
+def is_unquantized(gate: Any) -> bool:
     return type(gate) in (ReplicatedLinear, GateLinear) and type(gate.quant_method) is UnquantizedLinearMethod
 
 
 def _move_into_runner(gate: Any, runner: Any) -> None:
     """The block then passes x for the logits, as those do whose runner has the gate. No parameter moves."""
     linear = gate.forward
-    runner.gate = lambda x: (linear(x), None)
-    gate.forward = _unchanged
+    runner.gate = linear if gate.return_bias else lambda x: (linear(x), None)
+    gate.forward = _unchanged_without_bias if gate.return_bias else _unchanged
 
 
 def _unchanged(x: torch.Tensor) -> torch.Tensor:
     return x
+
+
+def _unchanged_without_bias(x: torch.Tensor) -> tuple[torch.Tensor, None]:
+    return x, None
 
 
 def _without_logits(op: Any, x: torch.Tensor, unused_logits: torch.Tensor, *others: Any) -> Any:
@@ -123,15 +129,15 @@ def _without_logits(op: Any, x: torch.Tensor, unused_logits: torch.Tensor, *othe
     return op(x, x.new_empty(0), *others)
 
 
-class _Forward:
+class Forward:
     """A runner's `_forward_impl`. `gate` is the linear layer that we compute, if any."""
 
     def __init__(self, runner: Any, experts: Experts, options: dict[str, Any]) -> None:
-        self._runner, self._experts, self._options = runner, experts, options
+        self._runner, self.experts, self._options = runner, experts, options
         self._bias = functools.partial(_bias_of, runner.router)
         width, dtype = runner.router.global_num_experts, runner.moe_config.in_dtype
-        linear = _gpt_oss_gates.get(runner, runner.gate)
-        is_plain = _is_unquantized(linear) and Gate.can_read(linear, (width, experts.hidden_size))
+        linear = _block_gates.get(runner) if runner.gate is None else runner.gate
+        is_plain = is_unquantized(linear) and Gate.can_read(linear, (width, experts.hidden_size))
         self.gate = Gate(linear, options, self._bias) if is_plain else None
         if self.gate is not None:
             self.gate.warm_up(dtype, padding=torch.bool)
@@ -141,6 +147,12 @@ class _Forward:
             for padding in (None, logits[:, 0].bool()):
                 self._top_k(logits, padding)
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether vLLM wants to see which experts are chosen."""
+        router = self._runner.router
+        return router.capture_fn is not None or router._routing_replay_out is not None
+
     def __call__(
         self,
         hidden_states: torch.Tensor,
@@ -148,9 +160,8 @@ class _Forward:
         shared_experts_input: torch.Tensor | None,
         input_ids: torch.Tensor | None = None,
     ) -> Any:
-        runner, router = self._runner, self._runner.router
-        is_recorded = router.capture_fn is not None or router._routing_replay_out is not None
-        if len(hidden_states) > MOST_TOKENS or is_recorded:
+        runner = self._runner
+        if len(hidden_states) > MOST_TOKENS or self.is_recorded:
             return MoERunner._forward_impl(
                 runner, hidden_states, router_logits, shared_experts_input, input_ids
             )
@@ -164,10 +175,10 @@ class _Forward:
         runner = self._runner
         expert_map, padding = runner.routed_experts._expert_map, _features.padding_of(len(x))
         if self.gate is not None:
-            return moe_block(x, self.gate.router, self._experts, expert_map=expert_map, padding=padding)
+            return moe_block(x, self.gate.router, self.experts, expert_map=expert_map, padding=padding)
         if runner.gate is not None:
             logits, _ = runner.gate(x)
-        return fused_moe(x, self._experts, *self._top_k(logits, padding), expert_map=expert_map)
+        return fused_moe(x, self.experts, *self._top_k(logits, padding), expert_map=expert_map)
 
     def _top_k(self, logits: torch.Tensor, padding: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         return route(logits, bias=self._bias(), padding=padding, **self._options)
