@@ -337,7 +337,7 @@ def save_model(name, folder, seed=0):
         quantize_projections(save_model(family, folder, seed), convention)
     elif name in ("qwen2_moe", "qwen3_next"):  # their shared expert has a gate
         sizes = dict(num_experts=EXPERTS, shared_expert_intermediate_size=128, norm_topk_prob=True)
-        balanced(name, seed, layer_types=["full_attention"], **sizes).save_pretrained(folder)
+        balanced(name, seed, layer_types=["full_attention"], head_dim=128, **sizes).save_pretrained(folder)
     elif name == "gpt_oss":
         checkpoint_writers.save_gpt_oss_model(balanced(name), folder)
     elif name == "glm4_moe":  # with a shared expert, a correction bias and a scale
@@ -350,7 +350,7 @@ def save_model(name, folder, seed=0):
 
 def balanced(family, seed=0, **settings):
     """The residual, the routed and the shared experts weigh about alike, so that a wrong factor shows."""
-    settings |= dict(num_hidden_layers=1, vocab_size=512, head_dim=64)
+    settings = dict(num_hidden_layers=1, vocab_size=512, head_dim=64) | settings
     model = tiny_model(family, torch.bfloat16, hidden=256, intermediate=256, **settings)
     spreads = {"embed": 4, "shared_experts.gate": 0.3, "shared_experts.up": 0.3}
     spreads |= {"router.bias": 0.3, "correction_bias": 0.05}

@@ -101,6 +101,8 @@ def test_a_block_routes_a_padded_batch(name, tmp_path):
 def test_linear_layers_and_the_shared_expert(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(dispatch, "dense", Mock(wraps=dispatch.dense))
     monkeypatch.setattr(shared_expert, "run_block", Mock(wraps=shared_expert.run_block))
+    if DEVICE == "cpu":  # compressed-tensors asks for it
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *unused: (9, 0))
     folders = [engine_checkpoints.save_model(f"qwen2_moe{kind}", tmp_path / str(n), n) for n in (0, 1)]
     model, x = load_model(folders[0]), batch(8)[0]
     layer, held = model.model.layers[0], x.to(DEVICE)

@@ -113,5 +113,5 @@ def test_losing_the_router_does_not_cost_the_experts(change, reason, reasons, mo
     change(monkeypatch)
     save("qwen3_moe", tmp_path)
     assert "forward_normal" not in vars(block_of(load_model(tmp_path)))
-    serves, leaves = reasons()
+    serves, leaves = (each for each in reasons() if "linear layers" not in each)
     assert serves == "briskmoe serves fp8_block experts" and reason in leaves

@@ -208,8 +208,9 @@ def test_what_leaves_both_to_vllm(change, reason, load, logged, monkeypatch):
 
 def test_an_unmeasured_card_keeps_its_linear_layers(load, logged, monkeypatch):
     monkeypatch.setattr(dense, "is_forced", lambda: False)  # the experts stay forced
+    monkeypatch.setattr(dense, "architecture_of", lambda device: "sm_89")
     assert count_dense_layers(load("glm4_moe+fp8_block")) == 0
-    assert any("linear layers to vLLM: they have not been measured" in each for each in logged())
+    assert any("linear layers to vLLM: they have not been measured on sm_89" in each for each in logged())
 
 
 def test_the_setting_turns_both_off_and_keys_the_compile_cache(load, monkeypatch):

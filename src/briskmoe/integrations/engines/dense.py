@@ -80,7 +80,7 @@ class ShortBatches:
         self._borrowed, device = Borrowed(read, linear), linear.weight.device
         spec, arch = self._borrowed.layer().spec, architecture_of(device)
         self.format, self.outputs, self.inputs = spec.up.format.name, spec.up.rows, spec.up.columns
-        if self.outputs != sum(linear.output_partition_sizes) or linear.input_size % self.inputs:
+        if self.outputs != sum(getattr(linear, "output_partition_sizes", [linear.output_size])):
             raise NotServed("their weights are padded")
         if arch not in MOST_ROWS and not is_forced():
             raise NotServed(f"they have not been measured on {arch or 'a CPU'}; {FORCE}=1 serves them anyway")

@@ -93,7 +93,8 @@ def _attention(layer: LayerConfig, ranks: int) -> list[_Linear]:
     else:
         width = size("head_dim") or hidden // all_heads
         key_heads = max((size("num_key_value_heads") or all_heads) // ranks, 1)
-        queries = heads * (2 if layer.settings.get("attn_output_gate") else 1)
+        is_gated = layer.settings.get("attn_output_gate", "linear_conv_kernel_dim" in layer.settings)
+        queries = 2 * heads if is_gated else heads  # as in Qwen's hybrids
         sizes = {"q_proj": ((queries + 2 * key_heads) * width, hidden), "o_proj": (hidden, heads * width)}
     has_bias = bool(layer.family.has_bias or first(layer.settings, "attention_bias", "qkv_bias")[1])
     return [_Linear(_names(layer, f"self_attn.{name}"), *each, has_bias) for name, each in sizes.items()]
@@ -108,6 +109,7 @@ def _matrices(checkpoint: Checkpoint, linear: _Linear, dtype: torch.dtype) -> It
     blocks = [(cdiv(rows, DEFAULT_BLOCK), cdiv(columns, DEFAULT_BLOCK))]
     scales: dict[str, list[tuple[int, ...] | None]] = {
         "unquantized": [None],
+        "mxfp4": [None],  # in GPT-OSS's convention, the engines quantize only the experts
         "fp8_tensor": [(), (rows,)],  # SGLang spreads the scale over the rows
         "fp8_channel": [(rows,)],
         "fp8_block": [*blocks] if scheme.group in (0, DEFAULT_BLOCK) else [],

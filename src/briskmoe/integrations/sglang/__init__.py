@@ -12,7 +12,7 @@ def register() -> None:
     """SGLang logs what this raises, and goes on without the plug-in."""
     if (setting := read_switch(SWITCH)) is None:
         return
-    is_forced()  # refuses a mistyped value now
+    is_forced(), serves_dense()  # they refuse a mistyped value now
     from briskmoe.integrations.sglang._hooks import install
 
-    install(None if setting == "1" else setting, serves_dense())
+    install(None if setting == "1" else setting)

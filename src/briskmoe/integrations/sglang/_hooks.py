@@ -10,6 +10,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from briskmoe.integrations.engines import self_check
 from briskmoe.integrations.engines.declining import NotServed, reason_of
+from briskmoe.integrations.engines.environment import serves_dense
 from briskmoe.integrations.sglang._logging import log_once
 from briskmoe.integrations.sglang._method import BriskMoEMethod
 from briskmoe.integrations.sglang._selection import method_for
@@ -23,7 +24,7 @@ _LAST_STEPS = (
 )
 
 
-def install(precision: str | None, has_dense: bool) -> None:
+def install(precision: str | None) -> None:
     layer = "layers.moe.fused_moe_triton.layer.FusedMoE"
     updater = "model_executor.model_runner_components.weight_updater.WeightUpdater"
     hooks = {
@@ -37,7 +38,7 @@ def install(precision: str | None, has_dense: bool) -> None:
         pkgutil.resolve_name(f"sglang.srt.{target}")
     for target, (hook, kind) in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType(kind))
-    for target in _LAST_STEPS if has_dense else ():  # the experts need none of these
+    for target in _LAST_STEPS if serves_dense() else ():  # the experts need none of these
         HookRegistry.register(f"sglang.srt.model_loader.loader.{target}", _take_dense, HookType("around"))
 
 
