@@ -357,7 +357,7 @@ def balanced(family, seed=0, **settings):
     if family != "gpt_oss":
         spreads |= {"shared_expert.gate": 0.3, "shared_expert.up": 0.3, "mlp.gate.weight": 0.05}
         spreads |= {"shared_expert_gate": 0.05, "q_proj.weight": 0.02, "q_proj.bias": 0.3}
-    torch.manual_seed(seed + 1)
+        torch.manual_seed(seed + 1)
     for name, tensor in model.state_dict().items():
         for part in filter(name.__contains__, spreads):
             tensor.normal_(0, spreads[part])

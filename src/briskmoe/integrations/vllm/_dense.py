@@ -82,4 +82,4 @@ def _fp8_kernel_of(linear: Any) -> Any:
 
 def _maker_of(kernel: str) -> str:
     """Releases spell the rest of a kernel's name in different ways."""
-    return re.sub("(?i)fp8|(block)?(scaledmm)?(linear)?kernel$", "", kernel)
+    return re.sub("(?i)fp8|(block)?(scaled(mm)?)?(linear)?kernel$", "", kernel).replace("GEMM", "Gemm")
