@@ -10,11 +10,18 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from briskmoe.integrations.engines import self_check
 from briskmoe.integrations.engines.declining import NotServed, reason_of
+from briskmoe.integrations.engines.environment import serves_dense
 from briskmoe.integrations.sglang._logging import log_once
 from briskmoe.integrations.sglang._method import BriskMoEMethod
 from briskmoe.integrations.sglang._selection import method_for
 
 _model_type = contextvars.ContextVar("the type of the model that is being built", default="")
+# Of the loaders that we serve. Each returns the model with its weights laid out.
+_LAST_STEPS = (
+    "DefaultModelLoader.load_weights",
+    "DummyModelLoader.load_model",
+    "RunaiModelStreamerLoader.load_model",
+)
 
 
 def install(precision: str | None) -> None:
@@ -31,6 +38,8 @@ def install(precision: str | None) -> None:
         pkgutil.resolve_name(f"sglang.srt.{target}")
     for target, (hook, kind) in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType(kind))
+    for target in _LAST_STEPS if serves_dense() else ():  # the experts need none of these
+        HookRegistry.register(f"sglang.srt.model_loader.loader.{target}", _take_dense, HookType("around"))
 
 
 def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: Any, **options: Any) -> Any:
@@ -43,6 +52,20 @@ def _note_the_model(build: Callable[..., Any], model_config: Any, *arguments: An
         method = getattr(getattr(block, "experts", None), "quant_method", None)
         if isinstance(method, BriskMoEMethod):
             method.block = block
+    return model
+
+
+def _take_dense(load: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    model = load(*arguments, **options)
+    try:
+        methods = (getattr(each, "quant_method", None) for each in model.modules())
+        # What rules out the experts, such as LoRA or offloading, rules these out too.
+        if served := [each for each in methods if isinstance(each, BriskMoEMethod)]:
+            from briskmoe.integrations.sglang._dense import take_layers
+
+            take_layers(model, served)
+    except Exception as error:  # whatever a release has changed, SGLang's own methods still work
+        log_once(f"briskmoe leaves linear layers to SGLang: {reason_of(error)}")
     return model
 
 
