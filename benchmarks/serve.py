@@ -12,7 +12,7 @@ from pathlib import Path
 import serve_engine
 from briskmoe.kernels.runtime.workers import Worker, WorkerError
 from briskmoe.tools.bench.report import markdown
-from serve_engine import CELLS, MODELS
+from serve_engine import CELLS, EXPERTS_ALONE, MODELS
 
 BASELINE = "0"
 ANSWER_SECONDS = 120
@@ -141,7 +141,11 @@ def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
-        "--settings", nargs="+", choices=("1", "a16", "a8"), default=["1"], help="of BRISKMOE_VLLM, beside 0"
+        "--settings",
+        nargs="+",
+        choices=("1", "a16", "a8", EXPERTS_ALONE),
+        default=["1"],
+        help=f"of BRISKMOE_VLLM, beside 0; {EXPERTS_ALONE} is 1 with BRISKMOE_DENSE=0",
     )
     parser.add_argument("--layers", type=float, default=1, help="share of the layers; 0.5 fits 80 GB")
     parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each cell")

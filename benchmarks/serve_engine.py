@@ -43,6 +43,7 @@ MODELS = {
         ),
     ),
 }  # fmt: skip
+EXPERTS_ALONE = "experts"
 BATCHES = (1, 4, 16, 64)
 PREFILL = "prefill 8 × 1024"
 CELLS = {f"decode {batch}": (batch, 128) for batch in BATCHES} | {PREFILL: (8, 1024)}  # prompts, their length
@@ -78,6 +79,7 @@ def start(setting, folder, log, make_engine, options):
             os.dup2(file.fileno(), descriptor)
     os.environ |= DEFAULT_ENVIRONMENT | dict(os.environ)
     os.environ |= {"BRISKMOE_VLLM": setting, "VLLM_CACHE_ROOT": str(folder / "cache")}
+    os.environ |= {"BRISKMOE_VLLM": "1", "BRISKMOE_DENSE": "0"} if setting == EXPERTS_ALONE else {}
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "2"}
     try:
         _engine = make_engine(folder, **options)

@@ -190,7 +190,8 @@ def save_gpt_oss_model(model, folder):
     for name in [name for name in tensors if name.endswith("_proj")]:
         tensors[f"{name}_blocks"], tensors[f"{name}_scales"], _ = gpt_oss_blocks(tensors.pop(name).mT)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
+    config = {"swiglu_limit": 7.0}  # SGLang needs it, and transformers 5.17 does not write it
+    config |= json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}})
     )

@@ -25,6 +25,7 @@ def start(folder):
     from sglang.srt.layers.moe.token_dispatcher import standard
     from sglang.srt.layers.quantization import marlin_utils, modelopt_quant, moe_wna16
     from sglang.srt.layers.quantization.awq import awq
+    from sglang.srt.model_loader import loader
     from sglang.srt.plugins import load_plugins
     from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import ServerArgs
@@ -36,6 +37,7 @@ def start(folder):
     marlin_utils.get_device_capability = moe_wna16.get_device_capability = lambda: (9, 0)
     modelopt_quant.is_cuda, modelopt_quant._worker_device_capability = lambda: True, lambda: (9, 0)
     awq.verify_marlin_supported = mock.Mock()  # its table of types comes with the kernels
+    loader.get_device_capability = lambda: (None, None)  # as on a CPU; it refuses MXFP8 before sm_100
     standard.get_device = lambda: DEVICE
     load_plugins()
     from briskmoe.integrations.sglang import _routing
