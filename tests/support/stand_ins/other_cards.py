@@ -3,7 +3,8 @@
 briskmoe plans, packs and compiles for the other architecture, and that PTX is assembled for sm_90. A result
 shows whether the PTX is right. A time is not the other card's: the machine code and the caches are Hopper's.
 
-`python -m support.stand_ins.other_cards sm_80 bench ...` runs a briskmoe command in this way.
+`python -m support.stand_ins.other_cards sm_80 bench ...` runs a briskmoe command in this way, and
+also the Triton kernels of its peers.
 """
 
 import hashlib
@@ -14,7 +15,9 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import triton
 from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import CompiledKernel
 from triton.runtime.cache import get_cache_manager
 
 from briskmoe.cli.main import main
@@ -82,6 +85,17 @@ def _by_shuffles(found):
     return f"{{ .reg .pred some; .reg .b32 best, other; {text}mov.b32 {result}, best; }}"
 
 
+def install_for_peers(arch, load=CompiledKernel._init_handles):
+    def assemble_and_load(compiled):
+        if compiled.module is None and compiled.metadata.target.arch == 90:  # ours are assembled already
+            compiled.kernel = assembled(compiled)
+        load(compiled)
+
+    triton.knobs.runtime.override_arch = arch.replace("_", "")
+    CompiledKernel._init_handles = assemble_and_load
+
+
 if __name__ == "__main__":
     install(sys.argv[1])
+    install_for_peers(sys.argv[1])
     sys.exit(main(sys.argv[2:]))

@@ -18,7 +18,7 @@ from briskmoe.specs.call import call_options
 from briskmoe.warming import load_calls
 
 # The longest batch that we serve, by architecture and bits of a weight. Forced, others take sm_90's.
-MOST_ROWS = {"sm_90": {8: 32, 16: 16}}
+MOST_ROWS = {"sm_90": {8: 16, 16: 8}}
 # Routers are the block's, and encoders see no short batches.
 _SKIPPED = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$|vision|visual|audio")
 

@@ -64,7 +64,8 @@ def load_codes(
     """Some of the words that a lane has in a step of each of its rows. The two rows' words alternate."""
     RUNS: gl.constexpr = G.stack.bits  # in a step
     AT_ONCE: gl.constexpr = min(COUNT, 4)
-    ONCE: gl.constexpr = _fills_sectors(G.stack, AT_ONCE, ROWS_APART)
+    # A load takes 64 bytes of each row. Memory gives a tenth less for such requests than for whole lines.
+    HINT: gl.constexpr = ptx.ONCE_BY_LINES if _fills_sectors(G.stack, AT_ONCE, ROWS_APART) else ""
     start, words = step[0] * RUNS + lane % 4, ()
     upper = stack.codes + row_offsets(expert, row * G.stack.halves, "codes", G)
     rows = upper, upper + _half_distance(G.stack, "codes", ROWS_APART)
@@ -76,7 +77,7 @@ def load_codes(
         for half in gl.static_range(2):
             address = rows[half].to(gl.pointer_type(gl.int32)) + start * run_distance(G.stack)
             halves += (
-                ptx.load_words(address + (distance * run_distance(G.stack) + first % 4), None, AT_ONCE, ONCE),
+                ptx.load_words(address + (distance * run_distance(G.stack) + first % 4), None, AT_ONCE, HINT),
             )
         for index in gl.static_range(AT_ONCE):
             words += (halves[0][index], halves[1][index])

@@ -80,7 +80,7 @@ def _logits(
         inside = column + 32 * stage < G.columns if G.columns % DEPTH else None
         loaded += (
             [
-                ptx.load_words((row + column + 32 * stage).to(gl.pointer_type(gl.int32)), inside, 4, True)
+                ptx.load_words((row + column + 32 * stage).to(gl.pointer_type(gl.int32)), inside, 4, ptx.ONCE)
                 for row in rows
             ],
         )

@@ -10,7 +10,18 @@ from briskmoe.kernels.layouts import fragments, row_major, strided
 from briskmoe.kernels.nvidia.mma import limits, tiles
 from briskmoe.kernels.nvidia.mma.decode_cost import by_expert_us, summing_us
 from briskmoe.kernels.schedule import DENSE, Schedule
-from briskmoe.specs import DIRECT, GROUPED, SMALL_BATCH, CallSpec, Feature, LayerSpec, Plan, Stage, Target
+from briskmoe.specs import (
+    DIRECT,
+    GROUPED,
+    SMALL_BATCH,
+    CallSpec,
+    Feature,
+    LayerSpec,
+    Plan,
+    Stage,
+    Target,
+    Tile,
+)
 
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # a shared expert in these GEMMs is read once for each tile of tokens
@@ -83,7 +94,16 @@ def _streamed(name: str, path: str, widths: Widths, *, sums: bool = False) -> Sc
 
 
 def _dense_candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[Stage, ...]]:
-    return [(Stage("a16", tile),) for tile in tiles.dense(layer.up, call.bucket)]
+    """So short a launch cannot hide a second wave of programs, so tiles that need one are left out."""
+
+    def is_one_wave(tile: Tile) -> bool:
+        resident = limits.resident_programs(tile, limits.registers_needed(layer.up, tile, 0))
+        return (
+            cdiv(layer.up.rows, tile.block_n) * cdiv(call.bucket, tile.block_m) <= resident * target.sm_count
+        )
+
+    found = tiles.dense(layer.up, call.bucket)
+    return [(Stage("a16", tile),) for tile in [*filter(is_one_wave, found)] or found]
 
 
 SCHEDULES = [

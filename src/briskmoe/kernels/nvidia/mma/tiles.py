@@ -16,8 +16,8 @@ _NARROW_4_BITS = (1, 4, 4, 4), (1, 4, 4, 6)
 _WIDE = (1, 4, 4, 4), (2, 4, 4, 4), (4, 4, 4, 4)
 _HALVED = (2, 4, 2, 4), (4, 4, 2, 4)
 _UNDIVIDED = (1, 4, 1, 4), (2, 4, 1, 2), (4, 4, 1, 4)  # for the down GEMM's few columns
-_DENSE = (1, 8, 8, 4), (1, 8, 8, 6), (1, 4, 4, 4), (2, 8, 8, 4)
-_WIDE_DENSE = (2, 8, 8, 2), (3, 8, 8, 2)
+_DENSE = (1, 16, 16, 4), (1, 8, 8, 4), (1, 8, 8, 2), (1, 4, 4, 4)
+_WIDE_DENSE = (1, 8, 8, 4), (1, 4, 4, 8), (2, 8, 8, 2), (3, 8, 8, 2)
 # (fragments, most warps, kilobytes)
 _SUMMING = (1, 4, 6), (1, 8, 4), (1, 4, 10), (1, 8, 6), (1, 4, 4), (2, 8, 4)
 
@@ -33,9 +33,9 @@ def down(stack: StackSpec, tokens: int) -> list[Tile]:
 
 
 def dense(stack: StackSpec, rows: int) -> list[Tile]:
-    if rows <= 8:
-        return _tiles(stack, rows if rows <= 2 else 8, _DENSE)
-    return [tile for tokens in {16, min(rows, 32)} for tile in _tiles(stack, tokens, _WIDE_DENSE)]
+    widths, shapes = ([rows if rows <= 2 else 8], _DENSE) if rows <= 8 else ({16, min(rows, 32)}, _WIDE_DENSE)
+    fitting = ((tokens, shape) for tokens in widths for shape in shapes if rows <= 16 or shape[0] > 1)
+    return list(dict.fromkeys(_tile(stack, tokens, *shape) for tokens, shape in fitting))
 
 
 def summing(stack: StackSpec, top_k: int) -> list[Tile]:

@@ -122,7 +122,7 @@ def _load_codes(
     words = ()
     for start in gl.static_range(0, STEP_WORDS, 128):
         if PART == WHOLE_STEP or 2 * start // STEP_WORDS == PART:
-            words += ptx.load_words(address + start, None, 4, True)
+            words += ptx.load_words(address + start, None, 4, ptx.ONCE)
     return words
 
 
@@ -148,5 +148,5 @@ def _load_scales(
         own += distance // WORDS * (2 * GROUPS)
         scales = (gl.load(own), gl.load(own + GROUPS))
     else:
-        scales = ptx.load_words(address + distance, None, WORDS, True)
+        scales = ptx.load_words(address + distance, None, WORDS, ptx.ONCE)
     return scales

@@ -44,42 +44,40 @@ def rows_to_copy(order: Order, tile: WorkTile, G: gl.constexpr) -> gl.tuple:
 
 @gluon.constexpr_function
 def _copy_text(gemm: Gemm) -> str:
-    """The operands are the place in the ring, the first row's address, a size, a zero, and the rows.
+    """The operands are a place in the ring, an address in row 0, a zero, the two parts' sizes, and the rows.
 
     Each copy depends on all addresses of its batch, which gives them registers of their own. In shared ones,
     each would wait until the one before had read them. The zero keeps ptxas from hoisting any of this.
     """
     rows, pitch = gemm.tile.block_m // _AT_ONCE.value, gemm.stack.columns * _item_bytes(gemm)
-    size = ", $3" if gemm.stack.columns % gemm.tile.block_k else ""
-    lines = [f".reg .pred p; .reg .b32 pitch, to, low; .reg .b64 from<{rows}>; add.s32 pitch, $4, {pitch};"]
+    text = f".reg .pred p; .reg .b32 pitch, to, low; .reg .b64 from<{rows}>; add.s32 pitch, $3, {pitch};\n"
     for first in range(0, rows, _BATCH):
         batch = range(first, min(first + _BATCH, rows))
-        lines += ["mov.b32 to, 0;"]
+        text += "mov.b32 to, 0;\n"
         for at in batch:
-            lines += [
-                f"mad.wide.s32 from{at}, ${5 + at}, pitch, $2;",
-                f"cvt.u32.u64 low, from{at}; xor.b32 to, to, low;",
-            ]
-        lines += ["mad.lo.s32 to, to, $4, $1;"]
+            text += f"mad.wide.s32 from{at}, ${6 + at}, pitch, $2;"
+            text += f"cvt.u32.u64 low, from{at}; xor.b32 to, to, low;\n"
+        text += "mad.lo.s32 to, to, $3, $1;\n"
         for at in batch:
-            place = f"to + {at * _AT_ONCE.value * _ROW_BYTES.value}"
-            lines += [
-                f"setp.ge.s32 p, ${5 + at}, $4; @p cp.async.cg.shared.global [{place}], [from{at}], 16{size};"
-            ]
-    return "\n".join(["{", *lines, "}"])
+            text += f"setp.ge.s32 p, ${6 + at}, $3;\n"
+            for part in range(part_count(gemm)):
+                place = f"to + {(part * rows + at) * _AT_ONCE.value * _ROW_BYTES.value}"
+                size = f"16, ${4 + part}" if gemm.stack.columns % gemm.tile.block_k else "16"
+                text += f"@p cp.async.cg.shared.global [{place}], [from{at} + {128 * part}], {size};\n"
+    return f"{{ {text} }}"
 
 
 @gluon.constexpr_function
 def _copy_constraints(rows: int) -> str:
-    return "=r,r,l,r,r" + ",r" * rows
+    return "=r,r,l,r,r,r" + ",r" * rows
 
 
 @gluon.jit
 def copy_step(stage: gl.tensor, source: gl.tensor, rows: gl.tuple, step: gl.tensor, G: gl.constexpr) -> None:
     """Columns past the last become zeros. Absent tokens keep what they held, and give no results."""
     thread = gl.arange(0, 128, _THREADS)
-    for part in gl.static_range(part_count(G)):
-        column = step * G.tile.block_k + (_ROW_BYTES * part + thread % 8 * 16) // _item_bytes(G)
-        into = address_of(stage, part, G) + (thread ^ thread // 8 % 8) * 16
-        operands = (into, source + column, gl.where(column < G.stack.columns, 16, 0), stage >> 30) + rows
-        gl.inline_asm_elementwise(_copy_text(G), _copy_constraints(len(rows)), operands, gl.int32, False, 1)
+    column = step * G.tile.block_k + thread % 8 * 16 // _item_bytes(G)
+    sizes = [gl.where(column + first < G.stack.columns, 16, 0) for first in (0, _ROW_BYTES // _item_bytes(G))]
+    into = address_of(stage, 0, G) + (thread ^ thread // 8 % 8) * 16
+    operands = (into, source + column, stage >> 30) + sizes + rows
+    gl.inline_asm_elementwise(_copy_text(G), _copy_constraints(len(rows)), operands, gl.int32, False, 1)
