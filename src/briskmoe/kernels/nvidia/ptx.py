@@ -7,6 +7,7 @@ from briskmoe.kernels.ops.ptx import keep_order as keep_order
 from briskmoe.kernels.ops.ptx import prefetch_line as prefetch_line
 from briskmoe.kernels.runtime import marks
 
+CACHED = gl.constexpr("")
 ONCE = gl.constexpr(".L1::no_allocate")  # passes by the L1 cache, which is left to the activations
 ONCE_BY_LINES = gl.constexpr(".L1::no_allocate.L2::128B")  # and fetches all of each line that it touches
 _EVICTION_MARK = gl.constexpr(marks.EVICTS_TILES)
@@ -28,7 +29,7 @@ def _load_constraints(count: int, is_masked: bool) -> str:
 
 
 @gluon.jit
-def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, HINT: gl.constexpr = "") -> gl.tuple:
+def load_words(address: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, HINT: gl.constexpr) -> gl.tuple:
     """`COUNT` adjacent words."""
     if COUNT > 4:
         words = load_words(address, mask, 4, HINT) + load_words(address + 4, mask, COUNT - 4, HINT)

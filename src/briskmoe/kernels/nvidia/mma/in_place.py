@@ -65,7 +65,7 @@ def load_codes(
     RUNS: gl.constexpr = G.stack.bits  # in a step
     AT_ONCE: gl.constexpr = min(COUNT, 4)
     # A load takes 64 bytes of each row. Memory gives a tenth less for such requests than for whole lines.
-    HINT: gl.constexpr = ptx.ONCE_BY_LINES if _fills_sectors(G.stack, AT_ONCE, ROWS_APART) else ""
+    HINT: gl.constexpr = ptx.ONCE_BY_LINES if _fills_sectors(G.stack, AT_ONCE, ROWS_APART) else ptx.CACHED
     start, words = step[0] * RUNS + lane % 4, ()
     upper = stack.codes + row_offsets(expert, row * G.stack.halves, "codes", G)
     rows = upper, upper + _half_distance(G.stack, "codes", ROWS_APART)

@@ -181,7 +181,7 @@ def load_activations(
         distance = step[1] * 128 + first_column(STACK, group)
         address = (source + (row * G.stack.columns + start) + distance).to(gl.pointer_type(gl.int32))
         exists = step[2] & (start + distance < G.stack.columns) if G.stack.columns % 128 else step[2]
-        pairs += ptx.load_words(address, exists, 4)
+        pairs += ptx.load_words(address, exists, 4, ptx.CACHED)
     return pairs
 
 

@@ -16,7 +16,7 @@ from briskmoe.specs import BATCHED, GROUPED, CallSpec, Feature, LayerSpec, Plan,
 # Cycles of one step of 128 columns.
 _PER_TOKEN = {"a8": 8.08, "a16": 15.9}
 _DECODING = {"a8": {8: 333.0, 4: 496.0}, "a16": {16: 222.0, 8: 592.0, 4: 600.0}}
-_GATHERING = 2200.0  # of borrowed weights, by the producer
+_GATHERING = 2200.0  # the producer's, for borrowed weights or scales that lie in small pieces
 # Cycles of a tile.
 _STARTING, _STORING_PER_TOKEN = 164.0, 14.5
 
@@ -45,7 +45,9 @@ def _gemm_us(stack: StackSpec, stage: Stage, call: CallSpec, target: Target) -> 
     tiles, tokens = prefill_cost.tiles_and_tokens(limits.tile_widths(tile.block_m), call, stack.experts)
     width = tokens / tiles
     step = _DECODING[stage.precision][stack.bits] + _PER_TOKEN[stage.precision] * width
-    step = max(step, _GATHERING * stack.is_borrowed)
+    step = max(
+        step, _GATHERING * (stack.layout == strided.SHUFFLED or (stack.is_borrowed and stack.bits == 4))
+    )
     cycles = _STARTING + steps * step + _STORING_PER_TOKEN * width
     work = prefill_cost.work_of(stack, stage, call, tiles)
     return cost.microseconds(

@@ -7,7 +7,6 @@ and the first half's units come first.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from briskmoe.kernels.layouts import strided
 from briskmoe.kernels.nvidia.dequantize import late_scale
 from briskmoe.kernels.nvidia.mma.in_place import run_distance
 from briskmoe.kernels.nvidia.registers import index_along
@@ -19,18 +18,10 @@ from briskmoe.specs import Gemm
 
 
 @gluon.constexpr_function
-def _codes_layout(units: int, gemm: Gemm) -> gl.DistributedLinearLayout:
-    """Of [fragment, unit, word]. Adjacent lanes take adjacent runs: of one row, or if shuffled of two."""
-    frag, half, quad = [1, 0, 0], [0, units // 2, 0], [[0, 1, 0]] * (units > 2)
-    q, g = [[0, 0, 4], [0, 0, 8]], [[0, 0, 16], [0, 0, 32], [0, 0, 64]]
-    if gemm.stack.layout != strided.SHUFFLED:
-        bits = [*q, g[0], *quad, *g[1:], half, frag]
-    elif gemm.stack.gated:
-        bits = [frag, g[0], q[0], g[1], q[1], g[2], half, *quad]
-    else:
-        bits = [half, frag, q[0], g[0], q[1], *g[1:], *quad]
-    registers = [[0, 0, 1], [0, 0, 2], *bits[7:], [2, 0, 0], [4, 0, 0], [8, 0, 0]]
-    return gl.DistributedLinearLayout(registers, bits[:5], bits[5:7], [], [16, units, 128])
+def _codes_layout(units: int, gemm: Gemm) -> gl.BlockedLayout:
+    """A warp takes whole sectors: adjacent runs of a row, and for shuffled weights also adjacent rows."""
+    at_once = 2 if gemm.stack.gated else units
+    return gl.BlockedLayout([1, 1, 4], [4 // at_once, at_once, 8], [1, 1, 4], [2, 1, 0])
 
 
 @gluon.constexpr_function
