@@ -1,15 +1,17 @@
-"""Tiny models in real vLLM engines on a GPU, against vLLM's own kernels. All engines run side by side."""
+"""Tiny models in real vLLM engines on a GPU, against vLLM's own kernels. Each core runs one engine."""
 
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from briskmoe.kernels.runtime import usable_cores
 from support.oracles import granite
 from support.scripts.vllm_engines import NEW_TOKENS
 
@@ -48,24 +50,23 @@ INVARIANT = ("bf16", "fp8_block")
 @pytest.fixture(scope="module")
 def result_of(request, tmp_path_factory, child_env):
     """Starts the engines of the selected tests, and gives a function that waits for one."""
-    root, processes = tmp_path_factory.mktemp("engines"), {}
+    root, runs, threads = tmp_path_factory.mktemp("engines"), {}, ThreadPoolExecutor(usable_cores())
     paths = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "benchmarks"), child_env["PYTHONPATH"]])
 
-    def start(job, name, setting):
-        if (job, name, setting) in processes:
-            return
+    def run(job, name, setting):
         result = root / f"{job}-{name}-{setting}"
         env = child_env | {"PYTHONPATH": paths, "BRISKMOE_VLLM": setting, "OMP_NUM_THREADS": "1"}
         env |= {"BRISKMOE_FORCE": "1", "VLLM_BATCH_INVARIANT": str(int(job == "invariant"))}
-        env |= {"VLLM_RELOAD_MODE": "direct"} if job == "updated" else {}  # 0.26 reloads only layerwise
-        with result.with_suffix(".log").open("w") as log:
-            command = [sys.executable, "-m", "support.scripts.vllm_engines", job, name, result]
-            processes[job, name, setting] = result, subprocess.Popen(command, env=env, stdout=log, stderr=log)
-
-    def wait(job, name, is_served=True):
-        result, process = processes[job, name, "1" if is_served else "0"]
-        assert process.wait(SECONDS) == 0, result.with_suffix(".log").read_text(errors="replace")[-3000:]
+        env |= {"VLLM_RELOAD_MODE": "direct"} if job == "updated" else {}
+        command = [sys.executable, "-m", "support.scripts.vllm_engines", job, name, result]
+        with (log := result.with_suffix(".log")).open("w") as file:
+            done = subprocess.run(command, env=env, stdout=file, stderr=file, timeout=SECONDS)
+        assert done.returncode == 0, log.read_text(errors="replace")[-3000:]
         return torch.tensor(json.loads(result.read_text()), dtype=torch.float64)
+
+    def start(*engine):
+        if engine not in runs:
+            runs[engine] = threads.submit(run, *engine)
 
     for item in request.session.items:
         if item.module is request.module and not any(mark.args[0] for mark in item.iter_markers("skipif")):
@@ -73,10 +74,8 @@ def result_of(request, tmp_path_factory, child_env):
             start(job, name, "1")
             if job != "invariant":
                 start("plain", name, "0")
-    yield wait
-    for _, process in processes.values():
-        process.kill()
-        process.wait()
+    yield lambda job, name, is_served=True: runs[job, name, "1" if is_served else "0"].result()
+    threads.shutdown(cancel_futures=True)
 
 
 @pytest.mark.parametrize(("job", "name"), SERVED)
