@@ -32,7 +32,7 @@ def faults(arch, child_env, *extent):
                 yield f"{case}, {kernel['kernel']}: {kernel['error']}"
             elif kernel["shared_bytes"] > ARCHITECTURES[arch].shared_bytes:
                 yield f"{case}, {kernel['kernel']}: takes {kernel['shared_bytes']} bytes of shared memory"
-            elif kernel["spill_bytes"] and arch != "sm_90":
+            elif kernel["spill_bytes"] and (arch != "sm_90" or case == "router GEMM"):
                 yield f"{case}, {kernel['kernel']}: spills {kernel['spill_bytes']} bytes"
             elif kernel.get("is_serialized"):
                 yield f"{case}, {kernel['kernel']}: waits for each wgmma"

@@ -23,7 +23,7 @@ def _is_short(call: CallSpec) -> bool:
 
 
 def _streams(block: BlockSpec, call: CallSpec) -> bool:
-    return _is_short(call) and call.x_dtype == block.dtypes[0] == torch.bfloat16
+    return _is_short(call) and call.x_dtype == torch.bfloat16 and block.dtypes[0] != torch.float16
 
 
 def _has_a_thread_for_each_expert(block: BlockSpec, call: CallSpec) -> bool:

@@ -29,7 +29,8 @@ def router_logits(
 ) -> torch.Tensor:
     """Float32 [T, parts of K, E], to be summed over its parts. The `gate` row gives one more column."""
     tokens, (experts, columns) = x.shape[0], weight.shape
-    kernel, tile = _kernel(experts, columns, tokens <= MOST_SPLIT_TOKENS and not invariant, target)
+    is_short = tokens <= MOST_SPLIT_TOKENS and not invariant
+    kernel, tile = _kernel(experts, columns, is_short, x.dtype == weight.dtype, target)
     parts = x.new_empty((tokens, tile.split_k, experts + (gate is not None)), dtype=torch.float32)
     grid = cdiv(tokens, tile.block_m) * cdiv(parts.shape[2], tile.block_n), tile.split_k
     launch(kernel, grid, x, weight, gate, parts, tokens)
@@ -37,10 +38,13 @@ def router_logits(
 
 
 @functools.cache
-def _kernel(experts: int, columns: int, is_short: bool, target: Target) -> tuple[Kernel, Tile]:
+def _kernel(
+    experts: int, columns: int, is_short: bool, is_one_term: bool, target: Target
+) -> tuple[Kernel, Tile]:
     tile = Tile(64, 64, 64, 4, 2 if target.is_amd else 3)
     if is_short:
-        tile = Tile(16, 16, 512, 4, 1, cdiv(columns, 512 * cdiv(columns, 512 * _MOST_PARTS)))
+        depth = 512 if is_one_term else 128  # the terms of a deeper step would spill
+        tile = Tile(16, 16, depth, 4, 1, cdiv(columns, depth * cdiv(columns, depth * _MOST_PARTS)))
     gemm = _RouterGemm(experts, columns, tile, target.dependent_launch)
     return Kernel(_logits, gemm, target, tile.warps, tile.stages, aligned=("x", "weight", "gate")), tile
 

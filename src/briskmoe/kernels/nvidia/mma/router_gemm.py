@@ -15,11 +15,12 @@ from briskmoe.kernels.nvidia import ptx
 from briskmoe.kernels.nvidia.mma import main_loop
 from briskmoe.kernels.nvidia.mma.instructions import multiply_32_columns
 from briskmoe.kernels.ops.slots import await_inputs
+from briskmoe.kernels.routers import MOST_PARTS
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Target, Tile
 
 _WARPS = 8
-_MOST_STAGES = 8  # loads of 32 columns that a warp has in flight; longer rows are cut into more parts
+_MOST_STAGES = 8  # loads of 32 bf16 columns that a warp has in flight; longer rows are cut into more parts
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,53 @@ class _RouterGemm:
 def router_logits(
     x: torch.Tensor, weight: torch.Tensor, gate: torch.Tensor | None, invariant: bool, target: Target
 ) -> torch.Tensor:
-    """As `ops.router_gemm.router_logits`, for bf16. A long batch would get other bits."""
+    """As `ops.router_gemm.router_logits`, but not for fp16. A long batch would get other bits."""
     tokens, (experts, columns) = x.shape[0], weight.shape
-    kernel, part_count = _kernel(experts, columns, target)
+    kernel, part_count = _kernel(experts, columns, weight.element_size(), target)
     parts = x.new_empty((tokens, part_count, experts + (gate is not None)), dtype=torch.float32)
     launch(kernel, (cdiv(tokens, 8) * cdiv(parts.shape[2], 16), part_count), x, weight, gate, parts, tokens)
     return parts
 
 
 @functools.cache
-def _kernel(experts: int, columns: int, target: Target) -> tuple[Kernel, int]:
+def _kernel(experts: int, columns: int, weight_bytes: int, target: Target) -> tuple[Kernel, int]:
     # Short rows too have two parts, so that more SMs read them.
-    parts = max(cdiv(columns, 32 * _WARPS * _MOST_STAGES), min(columns // 1024, 2))
+    parts = max(cdiv(columns * weight_bytes, 64 * _WARPS * _MOST_STAGES), min(columns // 1024, 2))
+    parts = min(parts, MOST_PARTS)
     tile = Tile(16, 8, 32, _WARPS, cdiv(columns, 32 * _WARPS * parts), _WARPS)
     return Kernel(
         _logits, _RouterGemm(experts, columns, tile, target.dependent_launch), target, _WARPS
     ), parts
+
+
+@gluon.jit
+def _load_run(address: gl.tensor, mask: gl.tensor) -> gl.tuple:
+    """Eight columns."""
+    WORDS: gl.constexpr = address.dtype.element_ty.primitive_bitwidth // 4
+    return ptx.load_words(address.to(gl.pointer_type(gl.int32)), mask, WORDS, ptx.ONCE)
+
+
+@gluon.jit
+def _bf16_terms(words: gl.tuple) -> gl.tuple:
+    """Runs of bf16 pairs that add up to a run of eight. Each takes the next eight bits of a float32."""
+    terms = (words,)
+    if len(words) == 8:
+        terms = ()
+        for _ in gl.static_range(3):
+            terms += (
+                [
+                    ptx.pick_bytes(pair[0], pair[1], 0x7632)
+                    for pair in (words[:2], words[2:4], words[4:6], words[6:])
+                ],
+            )
+            words = [_without_bf16(word) for word in words]
+    return terms
+
+
+@gluon.jit
+def _without_bf16(word: gl.tensor) -> gl.tensor:
+    rest = word.to(gl.float32, bitcast=True) - (word & -0x10000).to(gl.float32, bitcast=True)
+    return rest.to(gl.int32, bitcast=True)
 
 
 @gluon.jit(repr=named("router_gemm_decode"))
@@ -78,16 +110,13 @@ def _logits(
     loaded = ()
     for stage in gl.static_range(STAGES):
         inside = column + 32 * stage < G.columns if G.columns % DEPTH else None
-        loaded += (
-            [
-                ptx.load_words((row + column + 32 * stage).to(gl.pointer_type(gl.int32)), inside, 4, ptx.ONCE)
-                for row in rows
-            ],
-        )
+        loaded += ([_load_run(row + column + 32 * stage, inside) for row in rows],)
     ptx.keep_order()
     accumulators = main_loop.zeros(4, G)
     for stage in gl.static_range(STAGES):
-        accumulators = multiply_32_columns(loaded[stage][0], loaded[stage][1], loaded[stage][2], accumulators)
+        upper, lower = _bf16_terms(loaded[stage][0]), _bf16_terms(loaded[stage][1])
+        for term in gl.static_range(len(upper)):
+            accumulators = multiply_32_columns(upper[term], lower[term], loaded[stage][2], accumulators)
     accumulators = main_loop.reduce_over_columns(accumulators, part, lane, G)
     for index in gl.static_range(4):
         token, expert = first_token + 2 * (lane % 4) + index % 2, experts[index // 2]
