@@ -94,7 +94,7 @@ def block(ceilings):
 
 
 def batched(ceilings, with_deep_gemm=False):
-    """DeepGEMM needs vLLM 0.26 and nvcc. It takes only FP8 input with these weights."""
+    """DeepGEMM needs vLLM and nvcc. It takes only FP8 input with these weights."""
     peers = ["DeepGEMM and vLLM's SiLU", "Its two GEMMs alone"] * with_deep_gemm
     yield "Rows of an expert", "bf16 input", "FP8 input", *peers, "Floor"
     shape, experts = DEEPSEEK_EP8, random_weights(DEEPSEEK_EP8, DEVICE)

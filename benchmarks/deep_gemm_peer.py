@@ -1,4 +1,4 @@
-"""DeepGEMM's masked grouped GEMMs, as vLLM 0.26 calls them, on the weights of an `Experts` in block FP8."""
+"""DeepGEMM's masked grouped GEMMs, as vLLM calls them, on the weights of an `Experts` in block FP8."""
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.batched_deep_gemm_moe import (

@@ -65,7 +65,7 @@ def test_serve_cancels_drift_and_reports_a_failed_model(capsys, monkeypatch, tmp
     assert serve.compare(serve.parse_arguments(options), PacedEngine) == 1
     printed = capsys.readouterr()
     assert "gpt-oss-20b with BRISKMOE_VLLM=1 stopped" in printed.err and "out of memory" in printed.err
-    assert "H200, vLLM 0.26.0, torch 2.11.0, Triton 3.6.0." in printed.out
+    assert "H200, vLLM 0.36.0, torch 2.11.0, Triton 3.6.0." in printed.out
     assert "Missing from a full install: flashinfer." in printed.out
     assert "2 layers, with 4 linear layers and 0 shared experts served" in printed.out
     assert printed.out.count("150 / 75 (2.00)") == 5 and "| ≤2.00 / ≤3.00 (1.50) |" in printed.out

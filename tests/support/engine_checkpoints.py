@@ -261,8 +261,7 @@ CONVENTIONS |= {
         "int8_channel", quark(QUARK_INT8, QUARK_INT8 | {"is_dynamic": True}), quark_channel
     ),
 }
-# Neither vLLM 0.26 nor SGLang reads these.
-ONLY_IN_035 = ("quark_block", "quark_mxfp8", "quark_int4", "auto_round_mxfp8", "auto_round_mxfp4")
+ONLY_IN_VLLM = ("quark_block", "quark_mxfp8", "quark_int4", "auto_round_mxfp8", "auto_round_mxfp4")
 
 
 def matrices_of(experts, index):

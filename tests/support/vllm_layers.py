@@ -1,6 +1,6 @@
 """Builds real vLLM MoE layers on a CPU, without vLLM's compiled extensions."""
 
-from support.stand_ins.vllm_cpu import OLD  # isort: skip
+from support.stand_ins import vllm_cpu  # isort: skip  # noqa: F401
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ from support.tiny_models import distance
 
 TOP_K = 2
 BF16_ROUNDING = 2**-7
-make_layer = fused_moe.FusedMoE if OLD else fused_moe.FusedMoEFactory
+make_layer = fused_moe.FusedMoEFactory
 reloads_directly = pytest.mark.skipif(not hasattr(reload, "direct"), reason="this release lacks it")
 RELOAD_MODES = ["layerwise", pytest.param("direct", marks=reloads_directly)]
 
@@ -94,7 +94,7 @@ def build_layer(folder, experts=4, hidden=256, intermediate=256, top_k=TOP_K, **
 def load_weights(layer, folder):
     tensors = load_file(folder / "model.safetensors")
     pairs = [(name.removeprefix(f"{MODULE}."), tensor) for name, tensor in tensors.items() if MODULE in name]
-    pairs = [pair for pair in pairs if OLD or "g_idx" not in pair[0]]  # 0.35's models drop these
+    pairs = [pair for pair in pairs if "g_idx" not in pair[0]]  # vLLM's models drop these
     assert list(layer.routed_experts.load_weights(pairs))
 
 

@@ -28,7 +28,7 @@ NOT_IN_QWEN3 = (
     "quark_int8",
     "compressed_w8a8",
     "compressed_mxfp4",
-    *engine_checkpoints.ONLY_IN_035,
+    *engine_checkpoints.ONLY_IN_VLLM,
     *dict(LAYERS_ALONE),
 )
 MODELS = [name for name in engine_checkpoints.CONVENTIONS if name not in NOT_IN_QWEN3]

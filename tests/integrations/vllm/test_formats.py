@@ -14,11 +14,9 @@ from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
 from support.checkpoint_writers import MAKERS
-from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import tiny_model
 
 SIZES = {"experts": 4, "hidden": 256, "intermediate": 384}
-NEW = pytest.mark.skipif(OLD, reason="0.26 lacks it")
 # The plug-in does not serve the first two. The others are tested with compressed-tensors' own files.
 OMITTED = (
     "w4afp8",
@@ -58,11 +56,7 @@ def assert_served(folder, expected):
 @pytest.mark.parametrize(
     ("name", "quantization"),
     [
-        *(
-            pytest.param(name, None, marks=[NEW] * (name in checkpoints.ONLY_IN_035))
-            for name in checkpoints.CONVENTIONS
-            if name not in OMITTED
-        ),
+        *((name, None) for name in checkpoints.CONVENTIONS if name not in OMITTED),
         ("awq", "moe_wna16"),
         ("gptq", "moe_wna16"),
         ("gptq_int8", "moe_wna16"),
@@ -138,10 +132,9 @@ def test_a_sharded_state_of_gpt_oss_loads_again(tmp_path):
             },
             {"activation": Activation("swiglu", 2.0, 1.5)},
         ),
-        pytest.param(
+        (
             {"activation": "situ", "activation_situ_beta": 2.0, "activation_situ_linear_beta": 3.0},
             {"activation": Activation("situv2", beta=2.0, linear_beta=3.0)},
-            marks=NEW,
         ),
     ],
 )

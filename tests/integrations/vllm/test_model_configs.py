@@ -8,9 +8,7 @@ import json
 import torch
 
 from support import vllm_layers as vllm
-from support.stand_ins.vllm_cpu import OLD
 
-LEFT_TO_VLLM = {"moonshotai--Kimi-K3": "vLLM 0.26 has neither this model nor its activation"} if OLD else {}
 # By the first of these that the name contains; the rest are not quantized.
 FORMATS = {
     "NVFP4": "nvfp4",
@@ -37,7 +35,7 @@ def activation_options(config, text):
     """As vLLM's model files pass them."""
     match text.get("mlp_hidden_act") or text.get("hidden_act"):
         case "relu2":
-            return {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", "" if OLD else None)}
+            return {"activation": "relu2_no_mul", "ckpt_names": ("up_proj", "down_proj", None)}
         case "situ":
             return {"activation": "situ"} | {name: value for name, value in text.items() if "situ" in name}
         case "swigluoai":
@@ -85,10 +83,6 @@ def served_format(source, folder):
 
 def test_every_config_is_served(test_data, tmp_path):
     sources = [path.parent for path in sorted(test_data.glob("model-configs/*/config.json"))]
-    served = {
-        source.name: served_format(source, tmp_path / source.name)
-        for source in sources
-        if source.name not in LEFT_TO_VLLM
-    }
+    served = {source.name: served_format(source, tmp_path / source.name) for source in sources}
     assert len(served) >= 58
     assert served == {name: expected_format(name) for name in served}

@@ -11,12 +11,11 @@ from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
 from support.ranks import run_ranks
 from support.scripts import vllm_ranks
-from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import distance, tiny_model
 
-# The intermediate size, and that of a tensor-parallel shard. 0.35 cuts an FP8 block; others are padded.
+# The intermediate size, and that of a tensor-parallel shard. vLLM cuts an FP8 block; others are padded.
 WIDTHS = {
-    "fp8_block": (256, 128) if OLD else (384, 192),
+    "fp8_block": (384, 192),
     "bf16": (96, 64),
     "compressed_channel": (96, 64),
     "modelopt_nvfp4": (96, 64),

@@ -1,6 +1,5 @@
 """What turns the plug-in on, what stays with vLLM, and what the log says."""
 
-import importlib
 from types import SimpleNamespace
 
 import pytest
@@ -19,7 +18,6 @@ from briskmoe.specs.target import target_of
 from support import checkpoint_writers as writers
 from support import engine_checkpoints as checkpoints
 from support import vllm_layers as vllm
-from support.stand_ins.vllm_cpu import OLD
 from support.tiny_models import tiny_model
 
 
@@ -155,7 +153,8 @@ def test_a_backend_that_was_not_tried_stays_unless_forced(logged, unforced_on, t
 
 
 def test_dual_batch_overlap_keeps_its_sms(mxfp4, gpu, monkeypatch):
-    module = importlib.import_module(f"vllm.v1.worker.{'gpu_ubatch_wrapper' if OLD else 'ubatch_utils'}")
+    from vllm.v1.worker import ubatch_utils as module
+
     monkeypatch.setattr(module, "SMControlContextManager", SimpleNamespace)  # it asks the driver
     monkeypatch.setitem(vars(envs), "VLLM_DBO_COMM_SMS", 3)
     monkeypatch.setattr("briskmoe.specs.target._reserved_sms", 0)

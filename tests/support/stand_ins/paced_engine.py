@@ -15,7 +15,7 @@ class PacedEngine:
             raise RuntimeError("out of memory")
         self.facts = dict(model=model, layers=2, served_layers=2 * self.is_served, start_s=1.0)
         self.facts |= dict(dense_layers=4 * self.is_served, shared_experts=0)
-        self.facts |= dict(card="H200", vllm="0.26.0", torch="2.11.0", triton="3.6.0")
+        self.facts |= dict(card="H200", vllm="0.36.0", torch="2.11.0", triton="3.6.0")
         self.facts |= dict(attention=attention_backend, absent=["flashinfer"])
         self.facts["logprobs"] = [-1.0, -2.0, -3.0] if self.is_served else [-1.0, -3.0, -2.0]
 

@@ -1,6 +1,5 @@
 """Makes vLLM's GPU wheel run on a CPU. Import this before the rest of vLLM."""
 
-import importlib.metadata
 import os
 from unittest import mock
 
@@ -8,12 +7,8 @@ import torch
 
 # vLLM reads these while it is being imported. They also keep it from looking beyond this machine.
 os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-installed = importlib.metadata.version
-OLD = installed("vllm").startswith("0.26.")
 
-# 0.26 picks the CPU only for a wheel whose version says that it was built for one.
-with mock.patch("importlib.metadata.version", lambda name: installed(name) + "+cpu" * (name == "vllm")):
-    from vllm.platforms import current_platform
+from vllm.platforms import current_platform
 
 type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)  # asks for triton-cpu
 type(current_platform).supported_quantization = []  # any
@@ -29,8 +24,7 @@ from vllm.model_executor.layers.fused_moe.router import router_factory  # noqa: 
 moe_config.current_platform = mock.Mock(wraps=current_platform, is_xpu=lambda: True)
 
 # As on a GPU: the routers are those of the models' rules, and linear layers keep their weights.
-for module in (router_factory, unquantized) if OLD else (router_factory,):
-    module.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
+router_factory.current_platform = mock.Mock(wraps=current_platform, is_cpu=lambda: False)
 layer_utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: vars(layer).update(
     cpu_linear=torch.nn.functional.linear
 )

@@ -20,12 +20,8 @@ def register() -> None:
     # and graphs padded for its own kernels must not be reused.
     envs.environment_variables |= {_SWITCH: lambda: setting, FORCE: lambda: forced, DENSE: lambda: has_dense}
     try:
-        from briskmoe.integrations.vllm import _features, _selection
+        from briskmoe.integrations.vllm import _selection
 
-        if _features.RELEASE == "0.26":
-            from briskmoe.integrations.vllm import _release_026
-
-            _release_026.install()
         _selection.install(None if setting == "1" else setting)
     except (AttributeError, ImportError) as error:  # vLLM would let it stop the server
         logger.warning_once("briskmoe stays off in vLLM %s: %s", __version__, reason_of(error))

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivati
 
 RELEASE = ".".join(vllm.__version__.split(".")[:2])
 # On any other, each kind of layer must pass the self-check, and routing stays with vLLM.
-TESTED_RELEASES = ["0.26", "0.33", "0.34", "0.35", "0.36"]
+TESTED_RELEASES = ["0.33", "0.34", "0.35", "0.36"]
 
 
 def is_tested() -> bool:
@@ -53,10 +53,6 @@ def fill_before_reloading(parameter: Any, blank: int) -> None:
         return load(param, *arguments, **options)
 
     parameter.weight_loader = fill_and_load
-
-
-def routes_by_hash(moe: Any, config: Any) -> bool:
-    return moe.has_hash_routing
 
 
 def communication_sms(config: Any) -> int:

@@ -126,7 +126,7 @@ def _check_setup(moe: Any, config: Any) -> None:
             f"--load-format is {load_format}": load_format in _PROCESSED_LOAD_FORMATS,
             # There vLLM's runner gathers the rows, but not the token ids that they are routed by.
             "hash routing is on with context parallelism, and expert parallelism is off": (
-                moe.pcp_size > 1 and not moe.use_ep and _features.routes_by_hash(moe, config)
+                moe.pcp_size > 1 and not moe.use_ep and moe.has_hash_routing
             ),
             f"batch invariance is on with {backend}": (
                 envs.VLLM_BATCH_INVARIANT and _features.dispatches_by_expert(moe)
