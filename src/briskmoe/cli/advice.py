@@ -19,8 +19,8 @@ from briskmoe.tools.tuning.presets import PRESETS
 
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _HOW_ENGINES_WERE_TESTED = {
-    "vllm": "The vLLM plug-in has run on one GPU with vLLM 0.26, and on a CPU with later releases.",
-    "sglang": "The SGLang plug-in has been tested on a CPU, and never on a GPU.",
+    "vllm": "The vLLM plug-in has run on one GPU with vLLM 0.36, and on a CPU with 0.33 to 0.36.",
+    "sglang": "The SGLang plug-in's tests have passed only on a CPU.",
 }
 
 

@@ -39,7 +39,7 @@ def captured(call):
     call()
     with torch.cuda.graph(graph):
         result = call()
-    return lambda: graph.replay() or result
+    return lambda keeps_inputs_alive=call: graph.replay() or result
 
 
 @pytest.mark.parametrize("name", LAYERS)
