@@ -79,5 +79,5 @@ def copy_step(stage: gl.tensor, source: gl.tensor, rows: gl.tuple, step: gl.tens
     column = step * G.tile.block_k + thread % 8 * 16 // _item_bytes(G)
     sizes = [gl.where(column + first < G.stack.columns, 16, 0) for first in (0, _ROW_BYTES // _item_bytes(G))]
     into = address_of(stage, 0, G) + (thread ^ thread // 8 % 8) * 16
-    operands = (into, source + column, stage >> 30) + sizes + rows
+    operands = (into, source + column, stage >> 30, sizes[0], sizes[1]) + rows
     gl.inline_asm_elementwise(_copy_text(G), _copy_constraints(len(rows)), operands, gl.int32, False, 1)
