@@ -71,6 +71,20 @@ def test_a_peer_that_is_wrong_or_raises_gives_no_speed_up(run, reason, monkeypat
     assert f"pytorch failed: {reason}" in report.verdict([series])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [(name, each) for name, peer in PEERS.items() if "flashinfer" in peer.packages for each in peer.formats],
+)
+def test_flashinfer_computes_the_layer(name, format):
+    shape = Shape(format, 512, 256, 4, 2, "a8")
+    job = Job(shape, random_weights(shape, "cuda"))
+    if not (PEERS[name].is_installed and PEERS[name].serves(job)):
+        pytest.skip("needs FlashInfer and a Hopper card")
+    (row,) = measure(job, [8], Ceilings(1, 1, 1), [name])
+    assert row.peers[name].failure is None
+
+
 @pytest.mark.parametrize("format", PEERS["aiter"].formats)
 def test_aiter_is_given_weights_in_its_own_layouts(format):
     """Our drop-in stands in for AITER; its tests check it against AITER's own vectors."""

@@ -109,6 +109,7 @@ def _chosen_peers(names: list[str] | None, on_gpu: bool) -> list[str]:
         if not PEERS[name].is_installed:
             raise ValueError(f"--peers: {name} needs {' and '.join(PEERS[name].packages)} to be installed")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")  # it logs to standard output
+    os.environ.setdefault("FLASHINFER_LOGGING_LEVEL", "ERROR")
     installed = [name for name, peer in PEERS.items() if peer.is_installed and name != PYTORCH]
     return list(dict.fromkeys(names)) or installed
 

@@ -11,6 +11,7 @@ from briskmoe.tools.bench.job import Job, Variants
 _FP8 = "fp8_channel", "fp8_block"
 _MARLIN = *_FP8, "mxfp4", "nvfp4", "int4_group", "awq"
 _HUMMING = *_FP8, "mxfp8", "mxfp4", "int4_group"
+_FROST = "unquantized", "mxfp4", "nvfp4", "int4_group"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Peer:
     formats: tuple[str, ...] = ()  # at their usual group size; "awq" is INT4 with zero points
     is_dense: bool = False
     takes_expert_map: bool = False
+    arch: str | None = None  # the only one on which it has all those formats
 
     @property
     def is_installed(self) -> bool:
@@ -40,6 +42,8 @@ class Peer:
             return False
         if self.precision == "a8" and shape.precision == "a16":
             return False
+        if self.arch and (job.device.type == "cpu" or target_of(job.device).arch != self.arch):
+            return False
         if spec.is_dense:
             return job.device.type != "cpu" and up.fp8 == target_of(job.device).fp8
         has_options = spec.weight_on_input or any(stack.bias_dtype for stack in spec.stacks)
@@ -58,5 +62,8 @@ PEERS = {
     "triton_kernels": Peer("triton_kernels:matmul_ogs", ("vllm",), "a16", ("unquantized",)),
     "humming-a16": Peer("humming:indexed_a16", ("vllm", "humming"), "a16", _HUMMING),
     "humming-a8": Peer("humming:indexed_a8", ("vllm", "humming"), "a8", _HUMMING),
+    "cute_dsl": Peer("flashinfer:cute_dsl", ("flashinfer",), "a16", ("unquantized",), arch="sm_90"),
+    "frost-a16": Peer("flashinfer:frost", ("flashinfer",), "a16", _FROST, arch="sm_90"),
+    "frost-a8": Peer("flashinfer:frost", ("flashinfer",), "a8", _FP8, arch="sm_90"),
     "aiter": Peer("aiter:fused_moe", ("aiter",), "a8", (*_FP8, "mxfp8", "mxfp4")),
 }
