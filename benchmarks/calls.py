@@ -10,13 +10,17 @@ import torch
 import triton
 
 import briskmoe
+from briskmoe.calls import dispatch
+from briskmoe.calls.borrowed_linear import Matrix, borrowed_layer
 from briskmoe.calls.borrowing import borrowed_moe
+from briskmoe.checks.sizes import cdiv
+from briskmoe.integrations.engines.dense import options_for
 from briskmoe.plans.shape import Shape
 from briskmoe.tools.bench.job import Job
 from briskmoe.tools.bench.peers import aiter
 from briskmoe.tools.bench.report import markdown
 from briskmoe.tools.synthetic import random_batch, random_weights
-from briskmoe.tools.timing import calls_per_round, measure_ceilings, time_calls
+from briskmoe.tools.timing import calls_per_round, cold_copies, measure_ceilings, time_calls
 from briskmoe.tools.tuning.benchmark import ERROR_BOUNDS
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 
@@ -34,6 +38,13 @@ BORROWED = {
     "AITER, `-q 7`": Shape("mxfp4", 4096, 128, 512, 10, "a8", bias_dtype="float32"),
 }
 BORROWED_TOKENS = 1, 2, 4, 8, 16, 32, 128, 512, 2048, 8192
+PROJECTIONS = {  # whether the attention's weights are in block FP8, and their N and K
+    "Qwen3-30B": (True, [(5120, 2048), (2048, 4096)]),
+    "GPT-OSS": (False, [(5120, 2880), (2880, 4096)]),
+    "GLM-5.2, TP8": (True, [(2624, 6144), (2048, 2048), (6144, 2048)]),
+    "DeepSeek-V3, TP8": (True, [(2112, 7168), (3072, 1536), (7168, 2048)]),
+}
+PROJECTION_ROWS = 1, 2, 4, 8, 16
 HOST_CALLS, HOST_ROUNDS = 50, 41  # few enough calls at once that the launch queue never fills
 DEVICE = "cuda"
 
@@ -94,7 +105,7 @@ def block(ceilings):
 
 
 def batched(ceilings, with_deep_gemm=False):
-    """DeepGEMM needs vLLM and nvcc. It takes only FP8 input with these weights."""
+    """DeepGEMM takes only FP8 input with these weights."""
     peers = ["DeepGEMM and vLLM's SiLU", "Its two GEMMs alone"] * with_deep_gemm
     yield "Rows of an expert", "bf16 input", "FP8 input", *peers, "Floor"
     shape, experts = DEEPSEEK_EP8, random_weights(DEEPSEEK_EP8, DEVICE)
@@ -124,6 +135,38 @@ def batched(ceilings, with_deep_gemm=False):
             times.append(timing.microseconds)
         moved, flops = experts.nbytes + 4 * want.numel(), 6 * want.numel() * shape.intermediate
         yield name, *(f"{each:.0f}" for each in (*times, ceilings.floor_microseconds(moved, flops, fp8=True)))
+
+
+def random_matrix(outputs, inputs, is_fp8):
+    weight = torch.randn(outputs, inputs, device=DEVICE)
+    if not is_fp8:
+        return Matrix(weight.bfloat16())
+    scale = torch.rand(cdiv(outputs, 128), cdiv(inputs, 128), device=DEVICE) + 0.5
+    return Matrix(weight.to(torch.float8_e4m3fn), scale)
+
+
+def dense(ceilings, with_deep_gemm=False):
+    """The plug-ins' linear layers / cuBLAS, or for FP8 vLLM's quantizer and DeepGEMM / the floor."""
+
+    def ours(x, matrix):
+        return dispatch.dense(borrowed_layer(matrix), x, None, None, options_for(x.dtype))
+
+    peers = {False: [lambda x, matrix: x @ matrix.weight.T], True: []}
+    if with_deep_gemm:
+        import deep_gemm_peer
+
+        peers[True].append(deep_gemm_peer.linear)
+    yield "Model", "N × K", *PROJECTION_ROWS
+    for name, (is_fp8, sizes) in PROJECTIONS.items():
+        for outputs, inputs in sizes:
+            nbytes, cells = outputs * inputs * (1 if is_fp8 else 2), []
+            matrices = [random_matrix(outputs, inputs, is_fp8) for _ in range(cold_copies(nbytes))]
+            for rows in PROJECTION_ROWS:
+                x = torch.randn(rows, inputs, device=DEVICE).bfloat16()
+                times = timed([ours, *peers[is_fp8]], [(x, each) for each in matrices])
+                floor = ceilings.floor_microseconds(nbytes + 2 * rows * (inputs + outputs), 0, fp8=is_fp8)
+                cells.append(" / ".join(f"{each:.1f}" for each in (*times, floor)))
+            yield name, f"{outputs} × {inputs}", *cells
 
 
 def options(ceilings):
@@ -173,11 +216,13 @@ def host(ceilings):
 
 
 def main():
-    tables = {each.__name__: each for each in (block, batched, options, in_place, host)}
-    tables["deep_gemm"] = functools.partial(batched, with_deep_gemm=True)
+    tables = {each.__name__: each for each in (block, batched, dense, options, in_place, host)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--deep-gemm", action="store_true", help="a peer for batched and dense; needs nvcc")
     args = parser.parse_args()
+    for each in (batched, dense):
+        tables[each.__name__] = functools.partial(each, with_deep_gemm=args.deep_gemm)
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     torch.manual_seed(0)

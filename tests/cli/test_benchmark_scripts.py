@@ -59,6 +59,18 @@ def test_the_batched_table_checks_every_counted_row(monkeypatch):
         list(calls.batched(Ceilings(1e9, 1e9, 1e9)))
 
 
+def test_the_dense_table_checks_its_peer(monkeypatch):
+    sizes = {"FP8": (True, [(192, 256)]), "bf16": (False, [(64, 64)])}
+    for name, value in dict(DEVICE="cpu", PROJECTIONS=sizes, PROJECTION_ROWS=[2]).items():
+        monkeypatch.setattr(calls, name, value)
+    _, *rows = calls.dense(Ceilings(1e9, 1e9, 1e9))
+    assert [row[2].split(" / ")[1:-1] != [] for row in rows] == [False, True]
+    assert rows[1][2].endswith(" / 8.7")  # 8,704 bytes
+    monkeypatch.setattr(calls.dispatch, "dense", lambda layer, x, *_: x.new_ones(2, layer.spec.up.rows))
+    with pytest.raises(RuntimeError, match="two ways differ"):
+        list(calls.dense(Ceilings(1e9, 1e9, 1e9)))
+
+
 def test_serve_cancels_drift_and_reports_a_failed_model(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("PACED_CLOCK", str(tmp_path))
     options = ["--out", str(tmp_path), "--rounds", "2", "--models", "qwen3-30b-fp8", "gpt-oss-20b"]
