@@ -67,6 +67,18 @@ def can_decode_early(stack: StackSpec, tile: Tile, top_k: int) -> bool:
 
 def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     """The register cap of a streamed GEMM. Without one, ptxas takes so many that occupancy falls."""
+    return _register_cap(_registers_in_use(stack, tile, summed_slots), tile)
+
+
+def may_spill_dense(stack: StackSpec, tile: Tile, target: Target) -> bool:
+    """For Blackwell, ptxas gives wide tiles with block scales up to 8 more registers per loaded fragment."""
+    if not (stack.group and tile.block_m > 8 and target.arch.startswith("sm_1")):
+        return False
+    loaded = tile.block_n // 16 * tile.stages
+    return _registers_in_use(stack, tile, 0) + 8 * loaded > registers_needed(stack, tile, 0)
+
+
+def _registers_in_use(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
     fragments, blocks = tile.block_n // 16 * tile.split_k // tile.warps, cdiv(tile.block_m, 8)
     steps = tile.stages * tile.block_k // STEP
     has_row_scale = stack.bits < 16 and not (stack.format.is_integer and stack.group)
@@ -83,8 +95,7 @@ def registers_needed(stack: StackSpec, tile: Tile, summed_slots: int) -> int:
         spare = 13 + 4 * scales * (stack.element == "int4" and not stack.must_scale_weights)
     else:
         spare = 28 + 2 * fragments * blocks
-    needed = round_up(loaded + decoding + 4 * fragments * blocks + spare, 8)
-    return _register_cap(needed, tile)
+    return round_up(loaded + decoding + 4 * fragments * blocks + spare, 8)
 
 
 def _register_cap(needed: int, tile: Tile) -> int:

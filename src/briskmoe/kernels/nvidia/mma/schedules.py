@@ -103,6 +103,7 @@ def _dense_candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[
         )
 
     found = tiles.dense(layer.up, call.bucket)
+    found = [tile for tile in found if not limits.may_spill_dense(layer.up, tile, target)] or found
     return [(Stage("a16", tile),) for tile in [*filter(is_one_wave, found)] or found]
 
 
