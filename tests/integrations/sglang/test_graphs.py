@@ -23,7 +23,8 @@ from support.stand_ins.sglang_cpu import (
     updater_of,
 )
 
-pytestmark = [pytest.mark.gpu] * (DEVICE == "cuda")
+if DEVICE == "cuda":  # for the self-check, SGLang builds its own kernels with nvcc, which takes minutes
+    pytestmark = [pytest.mark.gpu, pytest.mark.timeout(900, method="thread")]
 
 # A convention for each format. The last two are built alone, with the method that SGLang takes on a GPU.
 LAYERS = dict.fromkeys(("bf16", "fp8_static", "compressed_channel", "fp8_block", "modelopt_mxfp8"))
@@ -44,7 +45,7 @@ def captured(call):
 
 @pytest.mark.parametrize("name", LAYERS)
 @torch.no_grad()
-def test_each_format(name, tmp_path):
+def test_each_format(name, reasons, tmp_path):
     first, second = (engine_checkpoints.save(name, tmp_path / str(seed), seed) for seed in (0, 1))
     if method := LAYERS[name]:
         with torch.device(DEVICE):
@@ -52,6 +53,7 @@ def test_each_format(name, tmp_path):
         load_layer(layer, tmp_path / "0")
     else:
         layer = layer_of(model := load_model(tmp_path / "0"))
+    assert f"briskmoe serves {first.format} experts" in reasons()
     replays = {}
     for tokens in (3, 200):
         x, weights, ids = batch(tokens)
