@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from briskmoe.calls import dispatch
 from briskmoe.integrations.engines import shared_expert
@@ -51,6 +51,12 @@ def test_a_long_batch_has_sglangs_shared_expert_and_the_same_sum(folder, monkeyp
 
 def test_a_dummy_start_is_served(folder):
     assert count_dense_layers(load_model(folder, "dummy")) == 4
+
+
+def test_weights_that_are_cut_while_decoding_stay_with_sglang(folder, reasons):
+    with get_parallel().override(enable_cp_decode_attn_tp=True):
+        assert not count_dense_layers(load_model(folder))
+    assert any("cuts their weights anew" in each for each in reasons())
 
 
 def test_deterministic_inference_leaves_both(folder, reasons):

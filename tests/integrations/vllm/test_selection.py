@@ -178,6 +178,15 @@ def test_ergo_stays_with_vllm(logged, tmp_path):
     assert_left_to_vllm(logged, "norm on each expert's output", tmp_path, {"model_config": model})
 
 
+@pytest.mark.parametrize("model_type", ["flint", "glm5_next_text", "kimi_linear", "minimax_m3"])
+def test_models_with_their_own_decode_on_blackwell_stay_with_vllm(model_type, logged, monkeypatch, tmp_path):
+    checkpoints.save("bf16", tmp_path)
+    model = vllm.model_config(tmp_path)
+    model.hf_text_config.model_type = model_type
+    monkeypatch.setattr("briskmoe.integrations.vllm._selection.architecture_of", lambda device: "sm_103")
+    assert_left_to_vllm(logged, "own decode kernels read their weights", tmp_path, {"model_config": model})
+
+
 def test_another_model_that_hooks_each_experts_output_is_refused(mxfp4):
     with vllm.configured():
         experts = vllm.load_layer(mxfp4).routed_experts.quant_method.moe_kernel.fused_experts

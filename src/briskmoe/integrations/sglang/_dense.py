@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from briskmoe.calls.borrowed_linear import Matrix
 from briskmoe.integrations.engines import dense
@@ -20,6 +20,7 @@ def take_layers(model: torch.nn.Module, methods: list[Any]) -> None:
         {
             f"SGLang {_routing.RELEASE} is untested": _routing.RELEASE not in _routing.TESTED_RELEASES,
             "deterministic inference is on": get_exec().deterministic.enable_deterministic_inference,
+            "SGLang cuts their weights anew for each decode step": get_parallel().enable_cp_decode_attn_tp,
         }
     )
     dense.take_linears(model, LinearBase, matrix_of, log_once, "SGLang")

@@ -29,6 +29,8 @@ _PROCESSED_LOAD_FORMATS = ("ipc_cache", "modelexpress", "tensorizer")
 # These leave the communication, or the moving of weights, to experts that are made for them.
 _COUPLED_ALL2ALL_BACKENDS = ("moonep", "passthrough")
 _TESTED_ALL2ALL_BACKENDS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency")
+# On B200 and B300, vLLM gives these models decode kernels of their own without being asked.
+_OWN_DECODE_ON_SM_10X = ("flint", "glm5_next", "kimi_linear", "minimax_m3")
 # Where vLLM's name for a kernel is not the one in beaten.csv.
 _KERNEL_NAMES = {"Mxfp4MoeBackend.TRITON": "triton_kernels", "Fp8MoeBackend.VLLM_CUTLASS": "cutlass"}
 
@@ -106,7 +108,7 @@ def _check_model(layer: RoutedExperts, native: Any, config: Any, arch: str | Non
             "--quantization is humming": quantization and quantization.get_name() == "humming",
             "the model's own decode kernels read their weights": (
                 getattr(config.kernel_config, "monokernel", False)
-                or (model_type.startswith("flint") and arch == "sm_100")
+                or (model_type.startswith(_OWN_DECODE_ON_SM_10X) and arch in ("sm_100", "sm_103"))
             ),
         }
     )
