@@ -49,3 +49,14 @@ def test_rows_for_layers_with_faster_kernels_give_way_to_the_rules(file, shipped
             choice = choose(*problem(row.shape, row.bucket, target), target)
             assert choice.plan.schedule.startswith(("cdna.", "mma.")) and choice.origin.startswith("rules")
     assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(("kind", "schedule"), [("moe", "pipelined"), ("batched", "batched")])
+def test_a_tile_that_lost_a_stage_keeps_its_row(kind, schedule, child_env, tmp_path):
+    tile = "a8-256x160x128w4s6k1"
+    (file := tmp_path / "table.csv").write_text(
+        "version,arch,card,kind,format,hidden,intermediate,experts,top_k,precision,tokens,plan\n"
+        f"1,sm_90,,{kind},int4_channel,2048,512,8,1,a8,128,hopper.{schedule}/{tile}/{tile}\n"
+    )
+    assert [row.plan for row in read_table(file)] == [f"wgmma.{schedule}" + "/a8-256x160x128w4s5k1" * 2]
+    assert subprocess.run(command_line("info", "--check", file), env=child_env).returncode == 0

@@ -23,6 +23,8 @@ def current_name(name: str, shape: Shape, arch: str) -> str:
     head = _RENAMED.get(head, head)
     if head == "wgmma.pipelined":  # it no longer has atomic sums or 8-bit results
         stages = stages.removesuffix("/atomic").removesuffix("/int8")
+    if head.startswith("wgmma.") and shape.format == "int4_channel":  # its sixth stage no longer fits
+        stages = stages.replace("a8-256x160x128w4s6", "a8-256x160x128w4s5")
     return head + slash + stages
 
 
