@@ -58,8 +58,7 @@ class Contents:
     def add_borrowed(self, name: str, layer: Layer, call: CallSpec, shared: Layer | None = None) -> None:
         """A call on an engine's weights, which no `Shape` describes. A shared expert counts only if held."""
         for spec in _value_variants(layer.spec):
-            for card in sorted({"", *(row.card for _, row in rows_for_call(spec, call, self.target))}):
-                plan = choose(spec, call, replace(self.target, card=card)).plan
+            for plan in self._plans_by_card(spec, call).values():
                 if not (plan.block and plan.block.shared):
                     launches = launches_of(layer._replace(spec=spec), call, plan, self.target, shared)
                     self.add(f"{name}, {call.bucket} tokens, {plan.name}", launches)
@@ -68,14 +67,14 @@ class Contents:
         for launch in launches:
             self.kernels.setdefault(launch.variant.key, (launch.variant, call))
 
-    def _plans(self, shape: Shape, spec: LayerSpec, call: CallSpec) -> Iterator[Plan]:
-        """The plan of each card that has tuned rows, and that of any other card.
+    def _plans_by_card(self, spec: LayerSpec, call: CallSpec) -> dict[str, Plan]:
+        """The plan of each card that has tuned rows, and that of any other card."""
+        cards = sorted({"", *(row.card for _, row in rows_for_call(spec, call, self.target))})
+        return {card: choose(spec, call, replace(self.target, card=card)).plan for card in cards}
 
-        The bundle records them, so that the tables at hand where it serves change nothing.
-        """
-        tuned = {row.card for _, row in rows_for_call(spec, call, self.target)}
-        for card in sorted({"", *tuned}):
-            plan = choose(spec, call, replace(self.target, card=card)).plan
+    def _plans(self, shape: Shape, spec: LayerSpec, call: CallSpec) -> Iterator[Plan]:
+        """The bundle records them, so that the tables at hand where it serves change nothing."""
+        for card, plan in self._plans_by_card(spec, call).items():
             row = Row(self.target.arch, card, shape, call.bucket, plan.name)
             if key_of(spec, call) == shape.key:
                 with contextlib.suppress(ValueError):

@@ -18,10 +18,14 @@ class NotServed(Exception):
     """Says why a layer stays with the engine."""
 
 
-def is_forced() -> bool:
-    setting = os.environ.get(FORCE, "").strip() or "0"
-    check_choice(FORCE, setting, ("0", "1"))
+def read_flag(variable: str, default: str) -> bool:
+    setting = os.environ.get(variable, "").strip() or default
+    check_choice(variable, setting, ("0", "1"))
     return setting == "1"
+
+
+def is_forced() -> bool:
+    return read_flag(FORCE, "0")
 
 
 def first_that_applies(reasons: Mapping[str, object]) -> str | None:

@@ -38,15 +38,17 @@ def short_calls(spec: LayerSpec, dtype: torch.dtype, target: Target) -> tuple[Ca
     """Raises NotServed unless the streamed GEMM runs them all."""
     if reason := SCHEDULE.why_not_layer(spec, target):
         raise NotServed(f"{SCHEDULE.name} cannot read them: {reason}")
-    buckets = BUCKETS[: BUCKETS.index(bucket_of(most_rows(spec, target.arch) or 1)) + 1]
+    buckets = BUCKETS[: BUCKETS.index(bucket_of(most_rows(spec, target.arch))) + 1]
     calls = tuple(options_for(dtype)._replace(bucket=each, x_dtype=dtype) for each in buckets)
     if any(choose(spec, call, target).plan.schedule != SCHEDULE.name for call in calls):
         raise NotServed(f"their plan is not {SCHEDULE.name}")
     return calls
 
 
-def fp8_matrix(weight: torch.Tensor, scale: torch.Tensor, block: Iterable[int] | None) -> Matrix:
+def fp8_matrix(linear: Any, block: Iterable[int] | None) -> Matrix:
     """Both engines hold FP8 as [N, K] if it has blocks, and else as [K, N]."""
+    weight, scale = linear.weight, getattr(linear, "weight_scale_inv", None)
+    scale = linear.weight_scale if scale is None else scale
     if block is None:
         return Matrix(weight.data.T, scale.data.view(()) if scale.numel() == 1 else scale.data.view(-1))
     if tuple(block) != (128, 128) or scale.dim() != 2:
@@ -85,8 +87,6 @@ class ShortBatches:
         if arch not in MOST_ROWS and not is_forced():
             raise NotServed(f"they have not been measured on {arch or 'a CPU'}; {FORCE}=1 serves them anyway")
         self._most_items, self._options = most_rows(spec, arch) * self.inputs, options_for(self.dtype)
-        if not self._most_items:
-            raise NotServed(f"the engine's kernel is as fast for {self.format}")
         for bias in (None, linear.bias):  # ranks and models differ in who adds it
             layer = self._borrowed.layer(bias)
             if target := dispatch.target_for(device):

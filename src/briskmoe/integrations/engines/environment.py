@@ -5,7 +5,7 @@ import os
 import torch
 
 from briskmoe.checks.arguments import check_choice
-from briskmoe.integrations.engines.declining import NotServed
+from briskmoe.integrations.engines.declining import NotServed, read_flag
 from briskmoe.specs import target_of
 
 DENSE = "BRISKMOE_DENSE"
@@ -20,9 +20,7 @@ def read_switch(variable: str) -> str | None:
 
 def serves_dense() -> bool:
     """Whether linear layers and shared experts are served beside the routed experts."""
-    setting = os.environ.get(DENSE, "").strip() or "1"
-    check_choice(DENSE, setting, ("0", "1"))
-    return setting == "1"
+    return read_flag(DENSE, "1")
 
 
 def architecture_of(device: torch.device) -> str | None:

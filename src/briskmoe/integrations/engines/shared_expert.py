@@ -12,7 +12,7 @@ from briskmoe.calls.borrowed_linear import SCHEDULE
 from briskmoe.integrations.engines.declining import NotServed, check_obstacles
 from briskmoe.integrations.engines.dense import Borrowed, Read
 from briskmoe.integrations.engines.routing import MOST_TOKENS, Gate
-from briskmoe.kernels.operands import Block, RouterTensors
+from briskmoe.kernels.operands import Block
 from briskmoe.plans.choice import choose
 from briskmoe.specs import BUCKETS, CallSpec, LayerSpec, Target, bucket_of
 from briskmoe.warming import load_calls
@@ -54,12 +54,12 @@ class BlockWithShared:
     def warm_up(self, dtype: torch.dtype, expert_map: torch.Tensor | None, padding: torch.dtype) -> None:
         """Also settles which batches it serves."""
         experts, device = self._experts._layer, self._experts.device
-        options = self._options(dtype, self._gate.router._tensors())
+        block, options = self._call(dtype, None)
+        assert block.shared and options.block
         if (target := dispatch.target_for(device)) is None:
             return
-        if reason := SCHEDULE.why_not_weights(self._shared.layer().spec):
+        if reason := SCHEDULE.why_not_weights(block.shared.spec):
             raise NotServed(f"{SCHEDULE.name} cannot read it: {reason}")
-        assert options.block
         call = options._replace(x_dtype=dtype, top_k=options.block.rule.top_k)
         if expert_map is not None:
             call = call._replace(map_dtype=expert_map.dtype, global_experts=len(expert_map))
@@ -69,7 +69,7 @@ class BlockWithShared:
             raise NotServed("the routed experts' kernels cannot hold it")
         self._buckets = [each.bucket for each in held]
         self._gate.warm_up(dtype, padding)
-        load_calls(experts, self._shared.layer(), held, device)
+        load_calls(experts, block.shared, held, device)
 
     def serves(self, x: torch.Tensor) -> bool:
         return len(x) > 0 and bucket_of(len(x)) in self._buckets
@@ -81,10 +81,11 @@ class BlockWithShared:
         padding: torch.Tensor | None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        router = self._gate.router._tensors(padding)
-        block = Block(self._experts._layer, router, self._shared.layer())
-        return run_block(x, block, self._options(x.dtype, router), expert_map, out)[0]
+        return run_block(x, *self._call(x.dtype, padding), expert_map, out)[0]
 
-    def _options(self, dtype: torch.dtype, router: RouterTensors) -> CallSpec:
-        spec = block_spec(router, ops.rule_from(self._gate.router._rule), self._shared.layer().spec, "a16")
-        return CallSpec(out_dtype=dtype, precision=self._experts.precision, block=spec)
+    def _call(self, dtype: torch.dtype, padding: torch.Tensor | None) -> tuple[Block, CallSpec]:
+        router, shared = self._gate.router, self._shared.layer()
+        tensors = router._tensors(padding)
+        spec = block_spec(tensors, ops.rule_from(router._rule), shared.spec, "a16")
+        options = CallSpec(out_dtype=dtype, precision=self._experts.precision, block=spec)
+        return Block(self._experts._layer, tensors, shared), options

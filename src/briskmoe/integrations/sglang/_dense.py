@@ -37,6 +37,4 @@ def matrix_of(linear: Any) -> Matrix:
         raise NotServed(f"their method is {type(method).__name__}")
     if any(getattr(method, name, False) for name in ("use_marlin", "use_mxfp8", "block_fp8_as_mxfp8")):
         raise NotServed("SGLang lays out their weights for Marlin or as MXFP8")
-    scale = getattr(linear, "weight_scale_inv", None)
-    scale = linear.weight_scale if scale is None else scale
-    return dense.fp8_matrix(linear.weight, scale, method.weight_block_size)
+    return dense.fp8_matrix(linear, method.weight_block_size)

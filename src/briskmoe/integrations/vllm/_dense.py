@@ -70,8 +70,7 @@ def matrix_of(linear: Any) -> Matrix:
     name, block = type(kernel).__name__, getattr(kernel, "weight_group_shape", None)
     if _maker_of(name) not in (_FP8_KERNELS if block is None else _BLOCK_KERNELS):
         raise NotServed(f"{name} lays out their weights in its own way")
-    scale = getattr(linear, "weight_scale_inv", None)
-    return dense.fp8_matrix(linear.weight, linear.weight_scale if scale is None else scale, block)
+    return dense.fp8_matrix(linear, block)
 
 
 def _fp8_kernel_of(linear: Any) -> Any:
