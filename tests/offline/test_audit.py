@@ -19,6 +19,11 @@ def test_a_descriptor_that_a_branch_can_skip():
     assert "0x30 has a descriptor" in fault
 
 
+def test_an_instruction_without_operands_hides_no_other():
+    listing = f"/*0000*/ {DESCRIPTOR} ;\n/*0010*/ ERRBAR;\n/*0020*/ UMOV UR7, URZ ;\n/*0030*/ {PRODUCT} ;"
+    assert faults(listing + "\n/*0040*/ EXIT ;")
+
+
 def test_a_descriptor_is_followed_through_copies_and_lost_when_overwritten():
     assert faults_of("UMOV UR11, 0x40000040", "UIADD3.64 UR6, UR10, 0x2, URZ", PRODUCT) == []
     assert faults_of(DESCRIPTOR, "UMOV UR7, URZ", PRODUCT)

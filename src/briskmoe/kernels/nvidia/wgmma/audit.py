@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w\s+)?(\S+)\s*([^;]*);")
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w\s+)?([^\s;]+)\s*([^;]*);")
 _REGISTER = re.compile(r"\b(U?R)(\d+)\b")
 _RESULT = re.compile(r"(?:U?P\w, )?(U?R)(\d+)\b")
 _DESCRIPTOR_TOP = "0x40000040"  # the upper word of a descriptor with 128-byte swizzling
