@@ -17,7 +17,7 @@ def test_tiles_are_few_even_and_hold_each_slot_once(backend, tile_tokens):
     routing = Routing(ids, torch.ones(len(ids), device=DEVICE), None, None, len(ids), 0, 0)
     order = sort_slots(routing, len(LOADS), 1, tile_tokens, backend.target)
     tiles, unit = order.tiles[: order.tile_count[0], :3].tolist(), min(tile_tokens, 32)
-    assert order.tile_count[1] == len(ids) and not order.tile_count[2:].any()
+    assert order.tile_count[1:].tolist() == [len(ids), 0]
     for expert, load in enumerate(LOADS):
         members = [order.slot_of[start:][:count].tolist() for owner, start, count in tiles if owner == expert]
         assert sorted(slot for tile in members for slot in tile) == (ids == expert).nonzero()[:, 0].tolist()

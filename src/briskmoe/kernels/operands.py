@@ -154,16 +154,13 @@ class Routing(NamedTuple):
     first_token: int  # of this chunk, in the batch that `row_count` counts
 
 
-COUNTERS = 126  # one for a GEMM's tickets, and the rest for the sweep's blocks
-
-
 class Order(NamedTuple):
     """The slots that have an expert, sorted by it and cut into tiles."""
 
     slot_of: Any  # [position]; None for expert-major input, as are the two other tensors of the sort
     position_of: Any  # [slot]
     tiles: torch.Tensor  # [tile, 4]: expert, first position, slots, unused
-    tile_count: torch.Tensor  # followed by the number of slots in them, and by COUNTERS zeros
+    tile_count: torch.Tensor  # followed by the number of slots in them, and by a counter that is at 0
     counts: Any  # [block of slots, expert]: the sort's own, held while later kernels overlap it
 
 

@@ -25,7 +25,7 @@ class Schedule:
     candidates: Callable[[LayerSpec, CallSpec, Target], Iterable[tuple[Stage, ...]]]
     cost: Callable[[LayerSpec, CallSpec, Plan, Target], float]  # in µs
     bytes_per_token: Callable[[LayerSpec, CallSpec, Plan], int] = chunking.bytes_per_token  # of scratch
-    # Plans give a row the same bits, in any batch, if they share this function and its value.
+    # Plans for which this is equal give a row the same bits, in any batch. None if no plan does.
     arithmetic: Callable[[Plan], Hashable] | None = None
     # Whether its launcher can take this shared expert too, as a third argument.
     holds_shared: Callable[[LayerSpec, LayerSpec, CallSpec], bool] = lambda layer, shared, call: False

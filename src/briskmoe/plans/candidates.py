@@ -22,8 +22,10 @@ def candidates(layer: LayerSpec, call: CallSpec, target: Target) -> tuple[Plan, 
 
 
 def give_same_bits(plan: Plan, other: Plan) -> bool:
-    arithmetic, of_other = (SCHEDULES[each.schedule].arithmetic for each in (plan, other))
-    return arithmetic is not None and arithmetic is of_other and arithmetic(plan) == arithmetic(other)
+    arithmetic = SCHEDULES[plan.schedule].arithmetic
+    return (
+        plan.schedule == other.schedule and arithmetic is not None and arithmetic(plan) == arithmetic(other)
+    )
 
 
 def _ranked(layer: LayerSpec, call: CallSpec, target: Target) -> list[Plan]:

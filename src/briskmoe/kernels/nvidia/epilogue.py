@@ -123,7 +123,6 @@ def _store(
     tile: WorkTile,
     FIRST_TOKEN: gl.constexpr,
     first_row: gl.tensor,
-    PITCH: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
     COLUMNS: gl.constexpr = results.shape[1]
@@ -135,6 +134,7 @@ def _store(
     inside = (constant < tile.tokens - own) & (column < G.stack.outputs)[None, :]
     if G.output_run:
         column = _in_mma_order(column, G.output_run)
+    PITCH: gl.constexpr = G.slab if G.slab else G.stack.outputs
     address = out + ((tile.start + own).to(gl.int64) * PITCH + column[None, :]) + constant * PITCH
     gl.store(address, results.to(out.dtype.element_ty), inside)
 
@@ -162,7 +162,7 @@ def store_activated(
         results = _as_results(activate(gate, up, G), G.tile.warps)
     else:
         results = activate(results, None, G)
-    _store(results, out, tile, FIRST_TOKEN, first_row, G.stack.outputs, G)
+    _store(results, out, tile, FIRST_TOKEN, first_row, G)
 
 
 @gluon.jit
@@ -176,24 +176,7 @@ def store_results(
 ) -> None:
     """The down GEMM's epilogue."""
     stack, _, _, out = operands
-    results = _with_bias(results, stack, tile.expert, first_row, G)
-    _store(results, out, tile, FIRST_TOKEN, first_row, G.slab if G.slab else G.stack.outputs, G)
-
-
-@gluon.jit
-def store_by_block(
-    results: gl.tensor,
-    operands: gl.tuple,
-    tile: WorkTile,
-    FIRST_TOKEN: gl.constexpr,
-    first_row: gl.tensor,
-    G: gl.constexpr,
-) -> None:
-    """The sweep's, into [blocks, slots, columns of a block]."""
-    stack, slots, out = operands
-    results = _with_bias(results, stack, tile.expert, first_row, G)
-    tile = WorkTile(tile.expert, tile.block * slots + tile.start, tile.tokens, tile.block)
-    _store(results, out, tile, FIRST_TOKEN, first_row & G.tile.block_n - 1, G.tile.block_n, G)
+    _store(_with_bias(results, stack, tile.expert, first_row, G), out, tile, FIRST_TOKEN, first_row, G)
 
 
 @gluon.constexpr_function

@@ -1,6 +1,5 @@
 """The launches of a long batch, in order, around any grouped GEMM that reads fragments."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Protocol
@@ -51,14 +50,8 @@ def _reads_input_as_it_is(kind: type[GroupedGemm], call: CallSpec, plan: Plan) -
 
 
 def sorted_batch(
-    kind: type[GroupedGemm],
-    spec: LayerSpec,
-    call: CallSpec,
-    plan: Plan,
-    target: Target,
-    sweeping: Callable[[Gemm, bool, Target], Callable[..., None]] | None = None,
+    kind: type[GroupedGemm], spec: LayerSpec, call: CallSpec, plan: Plan, target: Target
 ) -> Launcher:
-    """`sweeping` builds a down GEMM that also sums."""
     count = slabs.slab_count(spec, call, plan)
     width, inter = spec.down.rows // count, spec.up.outputs
     up_gemm, down_gemm = _gemms(kind, spec, call, plan, target)
@@ -68,12 +61,9 @@ def sorted_batch(
         slabs.expert_tiles(spec, call, plan),
     )
     up = kind(replace(up_gemm, evicts_weights=is_once), target)
-    down_gemm = replace(
-        down_gemm, slab=width if count > 1 else 0, evicts_weights=is_once if sweeping else in_l2
-    )
-    down = sweeping(down_gemm, not spec.weight_on_input, target) if sweeping else kind(down_gemm, target)
+    down = kind(replace(down_gemm, slab=width if count > 1 else 0, evicts_weights=in_l2), target)
     runs = _run_of(kind, up_gemm), _run_of(kind, down_gemm)
-    is_read_after_a_sum = (count > 1 or sweeping) and plan.down.precision == "a16"
+    is_read_after_a_sum = count > 1 and plan.down.precision == "a16"
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
         slots = routing.slots
@@ -81,9 +71,7 @@ def sorted_batch(
         if _reads_input_as_it_is(kind, call, plan):
             order = sort()
         else:
-            order, x = prepare_beside_sort(
-                sort, x, plan.up.precision, target, layer.input_scale, runs[0], routing, spec.up.experts
-            )
+            order, x = prepare_beside_sort(sort, x, plan.up.precision, target, layer.input_scale, runs[0])
         if slots * inter <= out.numel() and not is_read_after_a_sum:  # `out` is free until the first sum
             hidden = Activations(out.view(torch.bfloat16).view(-1)[: slots * inter].view(slots, inter))
         else:
@@ -96,12 +84,9 @@ def sorted_batch(
             hidden = prepare(hidden, *rounding, mma_run=runs[1], filled=filled)
         results = out.new_empty((slots, width), dtype=torch.bfloat16)
         for first in range(0, spec.down.rows, width):
-            stack, columns = (from_row(layer.down, first), out[:, first:]) if first else (layer.down, out)
-            if sweeping:
-                down(hidden, stack, routing, order, results, columns, first)
-            else:
-                down(hidden, stack, routing, order, results)
-                combine(results, routing, order, columns, spec, target, discards=in_l2)
+            down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
+            columns = out[:, first:] if first else out
+            combine(results, routing, order, columns, spec, target, discards=in_l2)
 
     return in_chunks(run, call, bytes_per_token(spec, call, plan, count))
 

@@ -103,11 +103,11 @@ def leave() -> None:
 
 
 @gluon.jit
-def count_warp(counter: gl.tensor, amount: gl.tensor) -> None:
-    """Each warp adds it, after its stores."""
-    text: gl.constexpr = """{ .reg .pred p; mov.u32 $0, %laneid; setp.eq.b32 p, $0, 0; bar.warp.sync -1;
-        @p red.release.gpu.global.add.u32 [$1], $2; }"""
-    gl.inline_asm_elementwise(text, "=&r,l,r", [counter, amount], gl.int32, is_pure=False, pack=1)
+def count_warp(counter: gl.tensor, lane: gl.tensor) -> None:
+    """Adds 1 for each warp, after its stores."""
+    text: gl.constexpr = """{ .reg .pred p; setp.eq.b32 p, $2, 0; bar.warp.sync -1;
+        @p red.release.gpu.global.add.u32 [$1], 1; }"""
+    gl.inline_asm_elementwise(text, "=r,l,r", [counter, lane], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -9,9 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from briskmoe.checks.arguments import MAX_TOP_K
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.operands import Activations, Layer, Order, Routing
+from briskmoe.kernels.operands import Activations, Layer, Order
 from briskmoe.kernels.ops.elements import (
     decode_e8m0,
     decode_fp8,
@@ -23,11 +22,10 @@ from briskmoe.kernels.ops.elements import (
     store_mxfp4,
     store_mxfp4_words,
 )
-from briskmoe.kernels.ops.slots import await_inputs, local_expert
+from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Plan, Target
 
-_MOST_CHOICES = tl.constexpr(MAX_TOP_K)
 _PROGRAMS_PER_SM = 8  # for expert-major input, whose programs loop over the rows that exist
 
 
@@ -42,8 +40,6 @@ class _Conversion:
     dependent: bool
     via_fp16: bool
     beside_sort: bool = False
-    top_k: int = 0  # with it, only tokens that chose one of the `experts` are converted
-    experts: int = 0
 
     @property
     def width(self) -> int:
@@ -109,17 +105,13 @@ def prepare_beside_sort(
     target: Target,
     fixed_scale: torch.Tensor | None,
     mma_run: int,
-    routing: Routing,
-    experts: int,
 ) -> tuple[Order, Activations]:
-    """Launches `sort`, then `prepare`, which does not wait for it. Other ranks' tokens are skipped."""
+    """Launches `sort`, then `prepare`, which does not wait for it."""
     # Allocated first, so that the sort's wait covers this memory's last user, which may be another thread.
     out = _empty_like(source, precision, mma_run, target)
     order = sort()
     how = replace(_conversion(source, precision, target, mma_run), beside_sort=target.dependent_launch)
-    if routing.expert_map is not None:
-        how = replace(how, top_k=routing.slots // len(source.data), experts=experts)
-    _launch(source, out, fixed_scale, None, how, target, routing if how.top_k else None)
+    _launch(source, out, fixed_scale, None, how, target)
     return order, out
 
 
@@ -130,11 +122,10 @@ def _launch(
     filled: torch.Tensor | None,
     how: _Conversion,
     target: Target,
-    routing: Routing | None = None,
 ) -> None:
     (kernel, height), rows = _kernel(_convert, how, target), source.data.shape[0]
     fixed_scale = fixed_scale if how.precision == "a8" else None
-    launch(kernel, (cdiv(rows, height), 1), _as_bytes(source), out, fixed_scale, rows, filled, routing)
+    launch(kernel, (cdiv(rows, height), 1), _as_bytes(source), out, fixed_scale, rows, filled)
 
 
 def _as_bytes(source: Activations) -> Activations:
@@ -217,7 +208,6 @@ def _convert(
     fixed_scale: tl.tensor,
     rows: tl.tensor,
     filled: tl.tensor,
-    routing: Routing,
     C: tl.constexpr,
 ) -> None:
     if filled is not None:
@@ -230,12 +220,7 @@ def _convert(
         await_inputs(C.dependent)
     row = (tl.program_id(0) * C.height + tl.arange(0, C.height)).to(tl.int64)
     GROUPS: tl.constexpr = C.columns // max(C.source_group, 1)
-    is_row = row < rows
-    if C.top_k:
-        choice = tl.arange(0, _MOST_CHOICES)[None, :]
-        slot = row.to(tl.int32)[:, None] * C.top_k + tl.minimum(choice, C.top_k - 1)
-        is_row = tl.max(local_expert(routing, slot, C.top_k, C.experts), 1) >= 0
-    _convert_rows(source, out, fixed_scale, (row, is_row, row * GROUPS, 1), C)
+    _convert_rows(source, out, fixed_scale, (row, row < rows, row * GROUPS, 1), C)
     if C.beside_sort:
         # The next kernel waits for this one only, and needs the sort too.
         if tl.program_id(0) == tl.num_programs(0) - 1:

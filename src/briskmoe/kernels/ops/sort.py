@@ -12,13 +12,12 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from briskmoe.checks.sizes import cdiv
-from briskmoe.kernels.operands import COUNTERS, Order, Routing
+from briskmoe.kernels.operands import Order, Routing
 from briskmoe.kernels.ops.slots import await_inputs, local_expert
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Target
 
 _MOST_BLOCKS = 32
-_COUNTS = tl.constexpr(2 + COUNTERS)
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def sort_slots(routing: Routing, experts: int, top_k: int, tile_tokens: int, tar
     sort, count, scatter = _kernels(experts, top_k, target)
     slots = routing.slots
     blocks = min(cdiv(slots, sort.width), _MOST_BLOCKS)
-    shapes = (slots, slots, (most_tiles(slots, experts, tile_tokens), 4), _COUNTS.value, (blocks, sort.bins))
+    shapes = (slots, slots, (most_tiles(slots, experts, tile_tokens), 4), 3, (blocks, sort.bins))
     order = Order(*(routing.ids.new_empty(shape, dtype=torch.int32) for shape in shapes))
     if blocks > 1:
         launch(count, (blocks, 1), routing, order)
@@ -53,7 +52,7 @@ def list_rows(counts: torch.Tensor, capacity: int, tile_tokens: int, target: Tar
     """The tiles of expert-major input, which is in order already: a row's position is its slot."""
     experts = counts.shape[0]
     tiles = counts.new_empty((experts * cdiv(capacity, tile_tokens), 4))
-    order = Order(None, None, tiles, counts.new_empty(_COUNTS.value), None)
+    order = Order(None, None, tiles, counts.new_empty(3), None)
     launch(_listing_kernel(experts, target), (1, 1), counts, order, capacity, tile_tokens)
     return order
 
@@ -142,5 +141,6 @@ def _write_tiles(order: Order, total: tl.tensor, start: tl.tensor, tile_tokens: 
             entry + 2, tl.minimum(unit * (share + (index >= first_longer)), total - before), index < tiles
         )
     if block == 0:
-        at = tl.arange(0, _COUNTS)
-        tl.store(order.tile_count + at, (at == 0) * tl.sum(tiles, 0) + (at == 1) * tl.sum(total, 0))
+        tl.store(order.tile_count, tl.sum(tiles, 0))
+        tl.store(order.tile_count + 1, tl.sum(total, 0))
+        tl.store(order.tile_count + 2, 0)

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels.nvidia import ptx
-from briskmoe.kernels.nvidia.mma import limits, tiles
+from briskmoe.kernels.nvidia.mma import limits, main_loop, tiles
 from briskmoe.kernels.nvidia.mma.decode import ALIGNED, multiply_tiles
 from briskmoe.kernels.nvidia.mma.expert_tiles import grid_height, usual_tiles
 from briskmoe.kernels.operands import WEIGHTS, Order, PackedStack, Routing, SharedExpert
@@ -125,7 +125,7 @@ def _decode_with_shared(
             ticket, ended = gl.atomic_add(shared.counters, 1, sem="relaxed"), shared.counters + 1
             if ticket < shared.up_programs:
                 _multiply_shared(source, up_stack, shared.hidden, tokens, ticket, (), UP)
-                ptx.count_warp(ended, 1)
+                ptx.count_warp(ended, main_loop.place(0, UP)[2])
             else:
                 after = ended, shared.up_programs * (UP.tile.warps // UP.tile.split_k)
                 ticket -= shared.up_programs

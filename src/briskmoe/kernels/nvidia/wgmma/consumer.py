@@ -53,7 +53,7 @@ def _scaled_piece(
 
 
 @gluon.jit
-def _run_width(
+def _run_tile(
     pipeline: Pipeline,
     operands: gl.tuple,
     tile: WorkTile,
@@ -90,26 +90,6 @@ def _run_width(
 
 
 @gluon.jit
-def run_tile(
-    pipeline: Pipeline,
-    operands: gl.tuple,
-    tile: WorkTile,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    CONSUMER: gl.constexpr,
-    EPILOGUE: gl.constexpr,
-    G: gl.constexpr,
-) -> gl.tuple:
-    """At the narrowest width that holds it. `operands` are the epilogue's, and begin with the stack."""
-    for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
-        if (tile.tokens > _width(G, number - 1)) & (tile.tokens <= _width(G, number)):
-            stage, phase = _run_width(
-                pipeline, operands, tile, stage, phase, _width(G, number), CONSUMER, EPILOGUE, G
-            )
-    return stage, phase
-
-
-@gluon.jit
 def consume(
     pipeline: Pipeline,
     stack: PackedStack,
@@ -125,7 +105,11 @@ def consume(
     await_filled(pipeline, stage, phase)
     tile = scheduler.load_descriptor(pipeline.descriptors.index(stage))
     while tile.tokens > 0:
-        stage, phase = run_tile(pipeline, operands, tile, stage, phase, CONSUMER, EPILOGUE, G)
+        for number in gl.static_range(1, len(_tile_widths(G.tile.block_m)) + 1):
+            if (tile.tokens > _width(G, number - 1)) & (tile.tokens <= _width(G, number)):
+                stage, phase = _run_tile(
+                    pipeline, operands, tile, stage, phase, _width(G, number), CONSUMER, EPILOGUE, G
+                )
         await_filled(pipeline, stage, phase)
         tile = scheduler.load_descriptor(pipeline.descriptors.index(stage))
     ptx.leave()

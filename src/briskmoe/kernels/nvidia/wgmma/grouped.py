@@ -20,7 +20,7 @@ from briskmoe.kernels.ops.slots import await_inputs
 from briskmoe.kernels.runtime.launch import Kernel, launch, named
 from briskmoe.specs import Gemm, Target
 
-_REGISTERS_PER_LANE = 504  # of the three warp groups together
+_REGISTERS_PER_LANE = gl.constexpr(504)  # of the three warp groups together
 _PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 
 
@@ -43,7 +43,10 @@ class GroupedGemm:
         expert_tiles: int = 0,
     ) -> None:
         """`expert_tiles` is how many tiles each expert probably has, or 0 if that is not known."""
-        gemm, (codes, scales) = self.gemm, tensor_maps(stack, self.gemm)
+        gemm, codes, scales = self.gemm, None, None
+        if not gemm.stack.is_borrowed:
+            codes = _codes_of(stack.codes, step_units(gemm))
+            scales = None if stack.group_scale is None else _scales_of(stack.group_scale)
         # Not the whole routing, or each type of ids and of map would compile these large kernels again.
         weights = routing.weights if routing and gemm.weighted else None
         programs = min(order.tiles.shape[0] * self.blocks, self.kernel.target.sm_count)
@@ -52,14 +55,6 @@ class GroupedGemm:
 
 build_pipelined = partial(prefill_launches.sorted_batch, GroupedGemm)
 build_batched = partial(prefill_launches.batched, GroupedGemm)
-
-
-def tensor_maps(stack: PackedStack, gemm: Gemm) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
-    """Of the codes and the groups' scales."""
-    if gemm.stack.is_borrowed:
-        return None, None
-    scales = None if stack.group_scale is None else _scales_of(stack.group_scale)
-    return _codes_of(stack.codes, step_units(gemm)), scales
 
 
 def _codes_of(codes: torch.Tensor, box_units: int) -> TensorDescriptor:
@@ -75,13 +70,6 @@ def _scales_of(group_scale: torch.Tensor) -> TensorDescriptor:
     last_step = (experts - 1) * group_scale.stride(0) + (steps - 1) * group_scale.stride(1)
     shape, layout = [(last_step // words + fragments) // 2, 2 * words], gl.NVMMASharedLayout(0, 32, rank=2)
     return TensorDescriptor(group_scale, shape, [2 * words, 1], [8, 2 * words], layout)
-
-
-@gluon.constexpr_function
-def registers_of(gemm: Gemm) -> list[int]:
-    """Of a consumer and of the producer."""
-    consumer = 232 if gemm.tile.block_m > 128 else 224
-    return [consumer, _REGISTERS_PER_LANE - 2 * consumer]
 
 
 @gluon.jit
@@ -109,6 +97,7 @@ def _pipelined(
     expert_tiles: gl.tensor,
     G: gl.constexpr,
 ) -> None:
+    CONSUMER_REGISTERS: gl.constexpr = 232 if G.tile.block_m > 128 else 224
     pipeline = allocate(scales, G)
     if G.evicts_weights:
         ptx.evict_tiles_first()
@@ -122,5 +111,5 @@ def _pipelined(
             (produce, (pipeline, codes, scales, source, stack, order, G)),
         ],
         [4, 4],
-        registers_of(G),
+        [CONSUMER_REGISTERS, _REGISTERS_PER_LANE - 2 * CONSUMER_REGISTERS],
     )

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from briskmoe.kernels.layouts.fragments import scale_words
-from briskmoe.kernels.operands import COUNTERS
 from briskmoe.specs import StackSpec, Stage, Target, Tile
 
 BLOCK_N = 256
@@ -11,7 +10,6 @@ BLOCK_MS = (16, 32, 64, 96, 128, 160)
 WARPS = 4  # of a warp group
 CONSUMERS = 2
 _LEAST_STAGES, _MOST_STAGES = 3, 10
-_MOST_BLOCKS = COUNTERS - 1
 _RESERVED_BYTES = 256  # for Triton's own barriers, and alignment
 _BARRIER_BYTES, _WORD_BYTES = 8, 4
 
@@ -34,19 +32,6 @@ def tile_widths(tokens: int) -> tuple[int, ...]:
     """A tile's slots are rounded up to the first of these that holds them."""
     narrower = {16: (), 32: (16,), 64: (16, 32), 96: (32, 64, 80), 128: (64, 96), 160: (96, 128)}[tokens]
     return *narrower, tokens
-
-
-def summed_slots(stack: StackSpec) -> int:
-    """How many slots' results of one block fit where a stage has its weights."""
-    return 32 if stack.bits == 4 else 64
-
-
-def why_not_swept(stack: StackSpec, top_k: int) -> str | None:
-    if stack.rows % BLOCK_N or stack.rows > _MOST_BLOCKS * BLOCK_N:
-        return (
-            f"the sweep needs a hidden size that is a multiple of {BLOCK_N}, up to {_MOST_BLOCKS * BLOCK_N}"
-        )
-    return f"the sweep sums up to {summed_slots(stack)} slots" if top_k > summed_slots(stack) else None
 
 
 def token_scales(block_m: int) -> int:

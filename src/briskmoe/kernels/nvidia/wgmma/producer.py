@@ -17,7 +17,7 @@ _MOST_SHORT_STEPS = gl.constexpr(8)
 
 
 @gluon.jit
-def hand_over(pipeline: Pipeline, tile: WorkTile, stage: gl.tensor, phase: gl.tensor) -> None:
+def _hand_over(pipeline: Pipeline, tile: WorkTile, stage: gl.tensor, phase: gl.tensor) -> None:
     mbarrier.wait(pipeline.emptied.index(stage), phase)
     scheduler.store_descriptor(pipeline.descriptors.index(stage), tile)
     barrier()  # one thread's arrival releases it
@@ -52,13 +52,12 @@ def _copy_borrowed(
 
 
 @gluon.jit
-def produce_tile(
-    operands: gl.tuple, tile: WorkTile, told: WorkTile, stage: gl.tensor, phase: gl.tensor, G: gl.constexpr
+def _produce_tile(
+    operands: gl.tuple, tile: WorkTile, stage: gl.tensor, phase: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
-    """`told` is the descriptor that the consumers get."""
     pipeline, _, _, source, stack, order = operands
     rows = token_ring.rows_to_copy(order, tile, G)
-    hand_over(pipeline, told, stage, phase)
+    _hand_over(pipeline, tile, stage, phase)
     for step in range(k_steps(G)):
         mbarrier.wait(pipeline.emptied.index(stage), phase)
         if not G.stack.is_borrowed:
@@ -103,18 +102,13 @@ def produce(
         if EARLY:
             following = look_up(order, scheduler.tile_index(ticket), total, G)
             ticket = scheduler.request_tile(order, requests)
-        stage, phase = produce_tile(operands, tile, tile, stage, phase, G)
+        stage, phase = _produce_tile(operands, tile, stage, phase, G)
         if not EARLY:
             following = look_up(
                 order, scheduler.tile_index(scheduler.request_tile(order, requests)), total, G
             )
         tile = following
-    finish(pipeline, tile, stage, phase)
-
-
-@gluon.jit
-def finish(pipeline: Pipeline, empty: WorkTile, stage: gl.tensor, phase: gl.tensor) -> None:
-    hand_over(pipeline, empty, stage, phase)
+    _hand_over(pipeline, tile, stage, phase)
     mbarrier.arrive(pipeline.filled.index(stage))
     async_copy.mbarrier_arrive(pipeline.filled.index(stage), increment_count=False)
     async_copy.commit_group()

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from briskmoe.checks.sizes import cdiv
 from briskmoe.kernels import cost
@@ -56,41 +55,19 @@ def _gemm_us(stack: StackSpec, stage: Stage, call: CallSpec, target: Target) -> 
     )
 
 
-def _why_not_swept(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> str | None:
-    return limits.why_not_swept(layer.down, call.top_k) or _why_not(layer, call, plan, target)
-
-
-def _swept_candidates(layer: LayerSpec, call: CallSpec, target: Target) -> Iterable[tuple[Stage, ...]]:
-    return () if limits.why_not_swept(layer.down, call.top_k) else _candidates(layer, call, target)
-
-
-def _swept_us(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> float:
-    return prefill_cost.plan_us(_gemm_us, layer, call, plan, target) + 1
-
-
-_PIPELINED = Schedule(
-    name="wgmma.pipelined",
-    path=GROUPED,
-    layouts=(fragments.NAME, *strided.NAMES),
-    features=Feature.WGMMA,
-    why_not_weights=why_not_in_place,
-    why_not=_why_not,
-    candidates=_candidates,
-    cost=functools.partial(prefill_cost.plan_us, _gemm_us),
-    bytes_per_token=slabs.bytes_per_token,
-    arithmetic=lambda plan: plan.precisions,  # a tile adds along K in one order, whatever its block_m
-    build=f"{__package__}.grouped:build_pipelined",
-)
 SCHEDULES = [
-    _PIPELINED,
-    replace(_PIPELINED, name="wgmma.batched", path=BATCHED, build=f"{__package__}.grouped:build_batched"),
-    replace(
-        _PIPELINED,
-        name="wgmma.sweep",
-        layouts=(fragments.NAME,),
-        why_not=_why_not_swept,
-        candidates=_swept_candidates,
-        cost=_swept_us,
-        build=f"{__package__}.sweep:build",
-    ),
+    Schedule(
+        name=f"wgmma.{name}",
+        path=path,
+        layouts=(fragments.NAME, *strided.NAMES),
+        features=Feature.WGMMA,
+        why_not_weights=why_not_in_place,
+        why_not=_why_not,
+        candidates=_candidates,
+        cost=functools.partial(prefill_cost.plan_us, _gemm_us),
+        bytes_per_token=slabs.bytes_per_token,
+        arithmetic=lambda plan: plan.precisions,  # a tile adds along K in one order, whatever its block_m
+        build=f"briskmoe.kernels.nvidia.wgmma.grouped:build_{name}",
+    )
+    for name, path in (("pipelined", GROUPED), ("batched", BATCHED))
 ]
