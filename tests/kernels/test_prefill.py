@@ -40,7 +40,7 @@ def test_every_precision_of_the_card(storage):
         rig.check(inputs, prefill(rig, precision, "128x32x128w4s2k1"))
 
 
-@pytest.mark.parametrize("tile", ["128x64x128w4s2k1", "256x16x128w8s2k1"])
+@pytest.mark.parametrize("tile", ["128x64x128w4s2k1", "128x96x128w4s2k1", "128x16x128w4s2k1"])
 @pytest.mark.parametrize("storage", ["fp8_block", "int4_group"])
 def test_every_tile_gives_the_same_bits(storage, tile):
     rig, inputs = crowded(storage)

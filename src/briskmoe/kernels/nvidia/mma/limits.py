@@ -1,13 +1,13 @@
 """What the `mma.sync` GEMMs can take, and the registers that they need. It imports without Triton."""
 
-from briskmoe.checks.sizes import cdiv, round_up
+from briskmoe.checks.sizes import cdiv, power_of_two, round_up
 from briskmoe.kernels.layouts import fragments as layout
 from briskmoe.kernels.layouts.fragments import STEP, scale_words, steps_of
 from briskmoe.specs import Feature, LayerSpec, Plan, StackSpec, Stage, Target, Tile, interpreting
 
 _LAUNCH_BYTES = 6 << 20  # what memory delivers between one kernel's last load and the next one's first result
 _REGISTERS_PER_LANE = 2048  # of an SM, shared among its warps
-PREFILL_BLOCK_MS, TOKEN_STAGES = (16, 32, 64), 2
+PREFILL_BLOCK_MS, TOKEN_STAGES = (16, 32, 64, 96), 2
 
 
 def sums_in_down_gemm(plan: Plan) -> bool:
@@ -121,19 +121,19 @@ def why_not_prefill(stack: StackSpec, stage: Stage, target: Target) -> str | Non
     tile = stage.tile
     if stage.precision not in prefill_precisions(stack, target):
         return f"these weights have no {stage.precision} GEMM on {target.arch}"
-    if tile.warps not in (4, 8) or tile.block_m not in PREFILL_BLOCK_MS:
-        return f"{tile.name} must have 4 or 8 warps, and a block_m among {PREFILL_BLOCK_MS}"
-    expected = prefill_tile(tile.block_m, tile.warps)
+    if tile.block_m not in PREFILL_BLOCK_MS:
+        return f"block_m of {tile.name} must be one of {PREFILL_BLOCK_MS}"
+    expected = prefill_tile(tile.block_m)
     return None if tile == expected else f"{tile.name} must be {expected.name}"
 
 
-def prefill_tile(block_m: int, warps: int = 4) -> Tile:
-    return Tile(32 * warps, block_m, STEP, warps, TOKEN_STAGES)
+def prefill_tile(block_m: int) -> Tile:
+    return Tile(128, block_m, STEP, 4, TOKEN_STAGES)
 
 
 def prefill_widths(block_m: int) -> tuple[int, ...]:
     """A tile's slots are rounded up to the first of these that holds them."""
-    return tuple(width for width in (block_m // 2, block_m * 3 // 4, block_m) if width % 16 == 0)
+    return {16: (16,), 32: (16, 32), 64: (32, 48, 64), 96: (32, 64, 96)}[block_m]
 
 
 def prefill_registers(stack: StackSpec, precision: str, tile: Tile) -> int:
@@ -145,5 +145,5 @@ def prefill_registers(stack: StackSpec, precision: str, tile: Tile) -> int:
 
 
 def prefill_shared_bytes(precision: str, tile: Tile) -> int:
-    tokens = TOKEN_STAGES * tile.block_m * STEP * (2 if precision == "a16" else 1)
-    return tokens + 4 * (tile.block_n + tile.block_m)
+    tokens = power_of_two(tile.block_m)
+    return TOKEN_STAGES * tokens * STEP * (2 if precision == "a16" else 1) + 4 * (tile.block_n + tokens)

@@ -1,7 +1,7 @@
 """The grouped GEMM of cards without `wgmma`. A program multiplies one work tile.
 
 Each warp has two fragments, whose weights go straight to registers, half a step ahead. More of them, or more
-tokens, would leave room for too few warps on an SM.
+tokens, would spill.
 """
 
 from functools import partial
@@ -62,12 +62,13 @@ def _prefill(
     await_inputs(G.dependent)
     tile = look_up(order, gl.program_id(0), gl.load(order.tile_count) * row_blocks(G), G)
     if tile.tokens > 0:
+        ring = token_ring.allocate(G)
         scales = (
             gl.allocate_shared_memory(gl.float32, [G.tile.block_n], plain(1)),
-            gl.allocate_shared_memory(gl.float32, [G.tile.block_m], plain(1)),
+            gl.allocate_shared_memory(gl.float32, [ring.shape[2]], plain(1)),
         )
         copy_scales(scales[0], scales[1], source, stack, order, tile, G)
-        _run_narrowest((stack, weights, order, out), source.data, token_ring.allocate(G), scales, tile, 0, G)
+        _run_narrowest((stack, weights, order, out), source.data, ring, scales, tile, 0, G)
 
 
 @gluon.jit

@@ -6,6 +6,7 @@ A step is [4 groups of 32 columns, tokens, words], so a warp's load for eight to
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from briskmoe.checks.sizes import power_of_two
 from briskmoe.kernels.nvidia.mma import limits
 from briskmoe.kernels.nvidia.mma.in_place import first_column, run_columns
 from briskmoe.kernels.nvidia.mma.main_loop import thread_layout
@@ -16,11 +17,7 @@ from briskmoe.kernels.runtime.gluon_names import load_gathered, reinterpret
 from briskmoe.specs import Gemm
 
 STAGES = gl.constexpr(limits.TOKEN_STAGES)
-
-
-@gluon.constexpr_function
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+_power_of_two = gluon.constexpr_function(power_of_two)  # Gluon's tensors and buffers have no other sizes
 
 
 @gluon.constexpr_function
@@ -42,7 +39,9 @@ def _copy_layout(gemm: Gemm, tokens: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def allocate(G: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(gl.int32, [STAGES, 4, G.tile.block_m, _group_words(G)], plain(3))
+    return gl.allocate_shared_memory(
+        gl.int32, [STAGES, 4, _power_of_two(G.tile.block_m), _group_words(G)], plain(3)
+    )
 
 
 @gluon.jit
@@ -77,7 +76,7 @@ def load_tokens(
 ) -> gl.tuple:
     """The lane's eight columns of one group, in the tile's `BLOCK`-th eight tokens."""
     WORDS: gl.constexpr = _group_words(G) // 4
-    BLOCKS: gl.constexpr = G.tile.block_m // 8
+    BLOCKS: gl.constexpr = tokens.shape[1] // 8
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 1, 1, WORDS], [1, 1, 32, 1], [G.tile.warps, 1, 1, 1], [3, 2, 1, 0]
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from briskmoe.checks.sizes import power_of_two
 from briskmoe.kernels.layouts.fragments import scale_words
 from briskmoe.specs import StackSpec, Stage, Target, Tile
 
@@ -34,11 +35,6 @@ def tile_widths(tokens: int) -> tuple[int, ...]:
     return *narrower, tokens
 
 
-def token_scales(block_m: int) -> int:
-    """In a stage. Gluon's buffers have powers of two for sizes."""
-    return 1 << (block_m - 1).bit_length()
-
-
 def deepest_tile(stack: StackSpec, precision: str, block_m: int, target: Target) -> Tile:
     """With as many stages as fit in shared memory."""
     block_k = 64 if stack.bits == 16 else 128
@@ -46,7 +42,7 @@ def deepest_tile(stack: StackSpec, precision: str, block_m: int, target: Target)
     words = 2 * block_k // stack.group if stack.is_borrowed and stack.group else scale_words(stack)
     group_scales = BLOCK_N // 2 * words * _WORD_BYTES  # a lane holds those of two rows
     tokens = block_m * block_k * (1 if precision == "a8" else 2)
-    row_and_token_scales = (BLOCK_N + token_scales(block_m)) * _WORD_BYTES
+    row_and_token_scales = (BLOCK_N + power_of_two(block_m)) * _WORD_BYTES
     stage = codes + group_scales + tokens + row_and_token_scales + 2 * _BARRIER_BYTES
     return Tile(
         BLOCK_N, block_m, block_k, WARPS, min((target.shared_bytes - _RESERVED_BYTES) // stage, _MOST_STAGES)

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from briskmoe.checks.sizes import power_of_two
 from briskmoe.kernels.nvidia.registers import plain
 from briskmoe.kernels.nvidia.wgmma import limits, scheduler
 from briskmoe.specs import Gemm
@@ -16,7 +17,7 @@ from briskmoe.specs import Gemm
 CODES_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=3))
 _FILLERS = gl.constexpr(1 + 32 * limits.WARPS)  # the weights, and each of the producer's threads
 _CONSUMERS, _BLOCK_N = gl.constexpr(limits.CONSUMERS), gl.constexpr(limits.BLOCK_N)
-_token_scales = gluon.constexpr_function(limits.token_scales)
+_power_of_two = gluon.constexpr_function(power_of_two)
 
 
 class Pipeline(NamedTuple):
@@ -60,7 +61,7 @@ def allocate(scales: gl.tensor, G: gl.constexpr) -> Pipeline:
         ),
         group_scales,
         gl.allocate_shared_memory(gl.float32, [STAGES, _BLOCK_N], plain(1)),
-        gl.allocate_shared_memory(gl.float32, [STAGES, _token_scales(G.tile.block_m)], plain(1)),
+        gl.allocate_shared_memory(gl.float32, [STAGES, _power_of_two(G.tile.block_m)], plain(1)),
         scheduler.allocate_descriptors(STAGES),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
