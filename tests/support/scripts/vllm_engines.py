@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 from unittest import mock
 
@@ -150,8 +151,7 @@ def invariant(folder):
     return [score(llm, [17], 12)[0], score(llm, range(64), 12)[17]]
 
 
-if __name__ == "__main__":
-    job, name, result = sys.argv[1:]
+def main(job, name, result):
     os.environ |= DEFAULT_ENVIRONMENT | {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CACHE_ROOT": f"{result}.cache",
@@ -167,5 +167,13 @@ if __name__ == "__main__":
         assert bool(taken["dense"]) == dispatch.dense.called == has_dense, taken
         assert bool(taken["shared"]) == shared_expert.run_block.called == has_shared, taken
         assert taken["dense"] == 4 or "+" not in name, taken
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
     sys.stdout.flush()
     os._exit(0)  # vLLM's own exit takes seconds
