@@ -28,6 +28,7 @@ def cut(monkeypatch):
     def force(tokens, slabs=1):
         monkeypatch.setattr(chunking, "chunk_tokens", lambda *_: tokens)
         monkeypatch.setattr(slabbing, "slab_count", lambda *_: slabs)
+        monkeypatch.setattr(slabbing, "is_worth_discarding", lambda *_: True)  # a slab reuses those lines
         launcher_of.cache_clear()
 
     yield force

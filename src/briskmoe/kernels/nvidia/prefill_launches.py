@@ -11,7 +11,7 @@ from briskmoe.kernels.nvidia import slabs
 from briskmoe.kernels.nvidia.mma.limits import run_columns
 from briskmoe.kernels.operands import Activations, Batch, Launcher, Layer, Routing
 from briskmoe.kernels.ops.chunking import bytes_per_token, in_chunks
-from briskmoe.kernels.ops.combine import combine, spreading_warps
+from briskmoe.kernels.ops.combine import combine
 from briskmoe.kernels.ops.quantize import prepare, prepare_beside_sort, prepare_counted
 from briskmoe.kernels.ops.sort import list_rows, sort_slots
 from briskmoe.specs import CallSpec, Feature, Gemm, LayerSpec, Plan, Target, gemms_of
@@ -20,7 +20,6 @@ from briskmoe.specs import CallSpec, Feature, Gemm, LayerSpec, Plan, Target, gem
 class GroupedGemm(Protocol):
     PERMUTED: ClassVar[tuple[str, ...]]  # the precisions at which it reads activations in its MMAs' order
     HAS_L2_HINTS: ClassVar[bool]
-    IS_PERSISTENT: ClassVar[bool]
 
     def __init__(self, gemm: Gemm, target: Target) -> None: ...
     def __call__(self, *operands: Any, **options: Any) -> None: ...
@@ -64,7 +63,7 @@ def sorted_batch(
     up = kind(replace(up_gemm, evicts_weights=is_once), target)
     down = kind(replace(down_gemm, slab=width if count > 1 else 0, evicts_weights=in_l2), target)
     runs = _run_of(kind, up_gemm), _run_of(kind, down_gemm)
-    sum_warps = spreading_warps(call.bucket, width, target) if kind.IS_PERSISTENT else 4
+    discards = in_l2 and slabs.is_worth_discarding(spec, call)
     is_read_after_a_sum = count > 1 and plan.down.precision == "a16"
 
     def run(layer: Layer, x: Activations, routing: Routing, out: torch.Tensor) -> None:
@@ -88,7 +87,7 @@ def sorted_batch(
         for first in range(0, spec.down.rows, width):
             down(hidden, from_row(layer.down, first) if first else layer.down, routing, order, results)
             columns = out[:, first:] if first else out
-            combine(results, routing, order, columns, spec, target, discards=in_l2, warps=sum_warps)
+            combine(results, routing, order, columns, spec, target, discards=discards)
 
     return in_chunks(run, call, bytes_per_token(spec, call, plan, count))
 

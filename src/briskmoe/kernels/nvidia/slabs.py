@@ -4,6 +4,7 @@ from briskmoe.kernels.ops import chunking
 from briskmoe.specs import BATCHED, CallSpec, LayerSpec, Plan
 
 _L2_BYTES_FOR_RESULTS = 44 << 20
+_LEAST_DISCARDED_BYTES = 10 << 20
 
 
 def bytes_per_token(layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
@@ -41,8 +42,16 @@ def reads_weights_once(spec: LayerSpec, call: CallSpec, plan: Plan) -> bool:
 
 def keeps_results_in_l2(spec: LayerSpec, call: CallSpec) -> bool:
     """Whether the slots' results can be written, summed and dropped without reaching memory."""
-    size = call.slots / call.ranks(spec.up.experts) * spec.down.rows * 2
-    return size <= _L2_BYTES_FOR_RESULTS
+    return _result_bytes(spec, call) <= _L2_BYTES_FOR_RESULTS
+
+
+def is_worth_discarding(spec: LayerSpec, call: CallSpec) -> bool:
+    """Dropping the results holds up the sum's end by a few microseconds, which is longer than writing few."""
+    return _result_bytes(spec, call) >= _LEAST_DISCARDED_BYTES
+
+
+def _result_bytes(spec: LayerSpec, call: CallSpec) -> float:
+    return call.slots / call.ranks(spec.up.experts) * spec.down.rows * 2
 
 
 def expert_tiles(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:

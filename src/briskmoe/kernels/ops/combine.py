@@ -40,7 +40,6 @@ def combine(
     discards: bool = False,
     shared: torch.Tensor | None = None,
     gate: torch.Tensor | None = None,
-    warps: int = 4,
 ) -> None:
     """Fill as many columns of `out` as `results` has. With `order`, the results are in sorted order.
 
@@ -49,27 +48,19 @@ def combine(
     Each token's row of `shared` is added too, times its `gate`.
     """
     tokens, columns = out.shape[0], results.shape[1]
-    kernel, parts = _kernel(layer, columns, routing.slots // tokens, discards, warps, target)
+    kernel, parts = _kernel(layer, columns, routing.slots // tokens, discards, target)
     launch(
         kernel, (tokens * parts, 1), results, scales, routing, order and order.position_of, shared, gate, out
     )
 
 
-def spreading_warps(tokens: int, columns: int, target: Target) -> int:
-    """For a sum after a persistent GEMM. A few small programs would all start on the first SMs to be free."""
-    programs = tokens * cdiv(columns, _WIDTH)
-    return 16 if programs <= 2 * target.sm_count else 8 if programs <= 4 * target.sm_count else 4
-
-
 @functools.cache
-def _kernel(
-    layer: LayerSpec, columns: int, top_k: int, discards: bool, warps: int, target: Target
-) -> tuple[Kernel, int]:
+def _kernel(layer: LayerSpec, columns: int, top_k: int, discards: bool, target: Target) -> tuple[Kernel, int]:
     """With the number of programs for each token."""
     sizes = columns, layer.down.rows, layer.up.experts, top_k
     constant = _Sum(*sizes, not layer.weight_on_input, target.dependent_launch, discards)
     aligned = "results", "position_of", "shared", "out"
-    return Kernel(_combine, constant, target, warps, aligned=aligned), cdiv(columns, _WIDTH)
+    return Kernel(_combine, constant, target, aligned=aligned), cdiv(columns, _WIDTH)
 
 
 @triton.jit

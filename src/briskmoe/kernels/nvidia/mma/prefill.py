@@ -31,7 +31,6 @@ _widths = gluon.constexpr_function(limits.prefill_widths)
 class PrefillGemm:
     PERMUTED: ClassVar[tuple[str, ...]] = ("a4",)
     HAS_L2_HINTS: ClassVar[bool] = False
-    IS_PERSISTENT: ClassVar[bool] = False
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"

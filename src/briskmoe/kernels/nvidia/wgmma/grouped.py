@@ -27,7 +27,6 @@ _PREFETCHED_BYTES = gl.constexpr(8192)  # of each fragment; 17 MB in all
 class GroupedGemm:
     PERMUTED: ClassVar[tuple[str, ...]] = "a16", "a8"
     HAS_L2_HINTS: ClassVar[bool] = True
-    IS_PERSISTENT: ClassVar[bool] = True
 
     def __init__(self, gemm: Gemm, target: Target) -> None:
         aligned = "source.data", *WEIGHTS, "order", "out"
