@@ -6,7 +6,7 @@ import json
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import serve_engine
@@ -113,25 +113,29 @@ def describe(records):
     return "\n\n".join(sections)
 
 
+def measure_model(model, args, make_engine):
+    """Its engines start together, and leave the GPU to the next model's."""
+    engines = {each: RemoteEngine(model, each, args) for each in (BASELINE, *args.settings)}
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        threads = stack.enter_context(ThreadPoolExecutor(len(engines)))
+        for engine in engines.values():
+            stack.callback(engine.worker.stop)
+        started = threads.map(lambda engine: engine.start(folder, make_engine), engines.values())
+        facts = dict(zip(engines, started))
+        return summarize(facts, measure_in_turns(engines, args.rounds))
+
+
 def compare(args, make_engine=serve_engine.Engine):
     """Prints the tables, writes serve.json, and returns the exit status. One model may fail alone."""
     args.out.mkdir(parents=True, exist_ok=True)
-    settings, records = dict.fromkeys([BASELINE, *args.settings]), []
-    models = {model: {each: RemoteEngine(model, each, args) for each in settings} for model in args.models}
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        threads, starts = stack.enter_context(ThreadPoolExecutor(len(models) * len(settings))), {}
-        for engine in (engine for engines in models.values() for engine in engines.values()):
-            stack.callback(engine.worker.stop)
-            starts[engine] = threads.submit(engine.start, folder, make_engine)
-        wait(starts.values())  # one that is still busy would disturb the timings
-        for engines in models.values():
-            try:
-                facts = {setting: starts[engine].result() for setting, engine in engines.items()}
-                records += summarize(facts, measure_in_turns(engines, args.rounds))
-                (args.out / "serve.json").write_text(json.dumps(records))
-            except WorkerError as failure:
-                print(f"FAILED: {failure}", file=sys.stderr)
+    records = []
+    for model in dict.fromkeys(args.models):
+        try:
+            records += measure_model(model, args, make_engine)
+            (args.out / "serve.json").write_text(json.dumps(records))
+        except WorkerError as failure:
+            print(f"FAILED: {failure}", file=sys.stderr)
     if records:
         print(describe(records))
     return int({record["model"] for record in records} != set(args.models))
@@ -147,10 +151,10 @@ def parse_arguments(arguments=None):
         default=["1"],
         help=f"of BRISKMOE_VLLM, beside 0; {EXPERTS_ALONE} is 1 with BRISKMOE_DENSE=0",
     )
-    parser.add_argument("--layers", type=float, default=1, help="share of the layers; 0.5 fits 80 GB")
+    parser.add_argument("--layers", type=float, default=1, help="share of the layers; all take 67 GB")
     parser.add_argument("--rounds", type=int, default=4, help="turns that each engine takes at each cell")
     parser.add_argument("--attention-backend", default="TRITON_ATTN")
-    parser.add_argument("--start-limit", type=float, default=600, help="seconds for all engines to start")
+    parser.add_argument("--start-limit", type=float, default=600, help="seconds for an engine to start")
     parser.add_argument("--out", type=Path, required=True, help="folder for serve.json and the engines' logs")
     args = parser.parse_args(arguments)
     if not 0 < args.layers <= 1:
