@@ -20,7 +20,7 @@ from briskmoe.tools.tuning.presets import PRESETS
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _HOW_ENGINES_WERE_TESTED = {
     "vllm": "The vLLM plug-in has run on one GPU with vLLM 0.36, and on a CPU with 0.33 to 0.36.",
-    "sglang": "The SGLang plug-in's tests have passed only on a CPU.",
+    "sglang": "The SGLang plug-in has run SGLang's layers on one GPU, but never a whole server.",
 }
 
 

@@ -56,7 +56,7 @@ def method_for(layer: Any, native: Any, model_type: str, precision: str | None) 
     doubt = speed.why_not_faster(arch, stacks, _rehearsal.kernel_of(layer)) or _doubt_about_setup()
     declining.check_doubt(doubt, warn_once)
     scheme = scheme.as_served(precision, get_model().load_format == "dummy", get_exec().moe.enable_eplb)
-    # No release has passed the tests on a GPU, so each gets the self-check.
+    # No release has run as a whole server with the plug-in, so each gets the self-check.
     check = functools.partial(_rehearsal.check_against_sglang, native=native, scheme=scheme)
     check(layer)
     return BriskMoEMethod(scheme, check)
