@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from briskmoe.checks.sizes import cdiv
+from briskmoe.checks.sizes import cdiv, power_of_two
 from briskmoe.kernels.layouts.mfma import UNIT, units_of
 from briskmoe.specs import GROUPED, SMALL_BATCH, CallSpec, Gemm, LayerSpec, Plan, Target, gemms_of
 
@@ -147,7 +147,7 @@ class Geometry(Gemm):
 
 
 def geometries_of(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> tuple[Geometry, ...]:
-    capacity = 1 << max(call.slots - 1, LANES - 1).bit_length() if plan.path == SMALL_BATCH else 0
+    capacity = power_of_two(max(call.slots, LANES)) if plan.path == SMALL_BATCH else 0
     up, *others = (
         Geometry(**vars(gemm), arch=target.arch, chiplets=target.chiplets)
         for gemm in gemms_of(layer, call, plan, target, capacity)

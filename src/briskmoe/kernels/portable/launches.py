@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from briskmoe.checks.sizes import cdiv
+from briskmoe.checks.sizes import cdiv, power_of_two
 from briskmoe.kernels.operands import Activations, Batch, Launcher, Layer, Routing
 from briskmoe.kernels.ops.chunking import in_chunks
 from briskmoe.kernels.ops.combine import combine
@@ -22,7 +22,7 @@ def build(layer: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launc
 def _moe(spec: LayerSpec, call: CallSpec, plan: Plan, target: Target) -> Launcher:
     # The up GEMM quantizes the intermediate, with a scale for each of its tiles.
     precision, group = plan.down.precision, plan.up.tile.block_n * spec.up.outputs // spec.up.rows
-    capacity = 1 << max(call.slots - 1, 31).bit_length() if plan.path == SMALL_BATCH else 0
+    capacity = power_of_two(max(call.slots, 32)) if plan.path == SMALL_BATCH else 0
     up_gemm, down_gemm = gemms_of(spec, call, plan, target, capacity)
     if plan.atomic:
         down_gemm = replace(down_gemm, weighted=not spec.weight_on_input, output_precision="sum")
