@@ -104,10 +104,10 @@ def shuffled_rig(storage, sizes, is_interleaved):
     return rig
 
 
-def check_pipelined(rig, block_m):
+def check_prefill(rig, block_m, schedule="wgmma.pipelined"):
     """Experts have whole tiles and ragged ones, and the last block of rows is not full."""
     inputs = random_inputs(rig.model, 300, top_k=2)
-    plans = (plan for plan in rig.plans(inputs) if plan.schedule == "wgmma.pipelined")
+    plans = (plan for plan in rig.plans(inputs) if plan.schedule == schedule)
     rig.check(inputs, next(plan for plan in plans if plan.up.tile.block_m == block_m))
 
 
@@ -115,7 +115,7 @@ def check_pipelined(rig, block_m):
 @NEEDS_WGMMA
 @pytest.mark.parametrize(("layer", "block_m"), list(zip(STRIDED, (128, 32, 64, 96, 16))))
 def test_strided_weights_in_the_pipelined_gemm(layer, block_m, monkeypatch):
-    check_pipelined(borrowing_rig(*lent(*layer, DEVICE, (640, 384)), monkeypatch), block_m)
+    check_prefill(borrowing_rig(*lent(*layer, DEVICE, (640, 384)), monkeypatch), block_m)
 
 
 @pytest.mark.gpu
@@ -125,7 +125,7 @@ def test_strided_weights_in_the_pipelined_gemm(layer, block_m, monkeypatch):
     [("fp8_channel_fnuz", False, 128), ("fp8_block", False, 32), ("mxfp4", False, 64), ("mxfp4", True, 128)],
 )
 def test_shuffled_weights_in_the_pipelined_gemm(storage, is_interleaved, block_m):
-    check_pipelined(shuffled_rig(storage, (640, 384), is_interleaved), block_m)
+    check_prefill(shuffled_rig(storage, (640, 384), is_interleaved), block_m)
 
 
 @pytest.mark.gpu
@@ -149,3 +149,17 @@ def test_strided_weights_in_the_mma_kernels(storage, order, gate, monkeypatch):
 )
 def test_shuffled_weights_in_the_mma_kernels(storage, sizes, is_interleaved):
     check_every_schedule(shuffled_rig(storage, sizes, is_interleaved))
+
+
+@pytest.mark.gpu
+@NEEDS_MMA
+@pytest.mark.parametrize("layer", STRIDED[::3])
+def test_strided_weights_in_the_widest_mma_tile(layer, monkeypatch):
+    check_prefill(borrowing_rig(*lent(*layer, DEVICE, (416, 160)), monkeypatch), 96, "mma.prefill")
+
+
+@pytest.mark.gpu
+@NEEDS_MMA
+@pytest.mark.parametrize(("storage", "is_interleaved"), [("fp8_channel_fnuz", False), ("mxfp4", True)])
+def test_shuffled_weights_in_the_widest_mma_tile(storage, is_interleaved):
+    check_prefill(shuffled_rig(storage, (512, 256), is_interleaved), 96, "mma.prefill")

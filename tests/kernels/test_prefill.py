@@ -41,7 +41,7 @@ def test_every_precision_of_the_card(storage):
 
 
 @pytest.mark.parametrize("tile", ["128x64x128w4s2k1", "128x96x128w4s2k1", "128x16x128w4s2k1"])
-@pytest.mark.parametrize("storage", ["fp8_block", "int4_group"])
+@pytest.mark.parametrize("storage", ["fp8_block", "int4_group", "nvfp4"])
 def test_every_tile_gives_the_same_bits(storage, tile):
     rig, inputs = crowded(storage)
     precision = prefill_precisions(rig.spec.up, MAIN.target)[0]
