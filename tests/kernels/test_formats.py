@@ -115,6 +115,7 @@ UNSUGGESTED = [
         for storage, name in UNSUGGESTED
         if name.startswith("portable") == each.portable
         and each.target.has(SCHEDULES[name.partition("/")[0]].features)
+        and (each.target.fp8 or "/a8-" not in name)
     ],
 )
 def test_legal_plans_that_no_rule_suggests(backend, storage, name):

@@ -1,4 +1,8 @@
-"""The launches of a whole MoE block, in order: the router's, then the routed and the shared experts'."""
+"""The launches of a whole MoE block, in order: the router's, then the routed and the shared experts'.
+
+Each dependent launch adds about 1 µs to a short batch, and joining a second stream several. So a short
+batch's shared expert runs inside the routed up GEMM, where its schedule can hold it.
+"""
 
 import pkgutil
 from collections.abc import Callable

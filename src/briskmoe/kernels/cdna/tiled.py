@@ -1,4 +1,7 @@
-"""The GEMMs of a sorted batch. Activations are gathered into LDS; weights go straight to registers."""
+"""The GEMMs of a sorted batch. Activations are gathered into LDS; weights go straight to registers.
+
+Each chiplet gets a run of adjacent tiles, so that an expert stays in one L2 cache.
+"""
 
 import triton.language as tl
 from triton.experimental import gluon

@@ -1,6 +1,11 @@
 """A lane's codes as tensor-core operands: all that NVIDIA's kernels know of a format.
 
 `words` and `scales` are what one lane holds of one fragment, in the order of `layouts/fragments.py`.
+
+A code's bits are moved to the lowest of a bf16, which gives its value times a tiny power of two. The group's
+scale, or a factor on the activations, makes that up. In a narrow tile this bounds activations to magnitudes
+below 2^64, and terms below 2^-60 lose precision. MXFP4 becomes FP8 through a table that includes the group's
+exponent, which is exact while a row's exponents span at most 11; packing checks that.
 """
 
 from triton.experimental import gluon

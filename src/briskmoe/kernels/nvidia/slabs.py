@@ -16,7 +16,8 @@ def bytes_per_token(layer: LayerSpec, call: CallSpec, plan: Plan) -> int:
 def slab_count(spec: LayerSpec, call: CallSpec, plan: Plan) -> int:
     """Into how many N slabs the down GEMM is cut. Each is summed before the next is computed.
 
-    Slabs let a chunk hold more tokens. Each chunk reads the weights, and each slab the intermediate.
+    Slabs let a chunk hold more tokens. Each chunk reads the weights, and each slab the intermediate. Slabs
+    that save no chunk only cost time. The count depends on the bucket alone, since each width is a kernel.
     """
     blocks, rest = divmod(spec.down.rows, plan.down.tile.block_n)
     weights = sum(each.experts * each.rows * each.columns * each.bits // 8 for each in spec.stacks)

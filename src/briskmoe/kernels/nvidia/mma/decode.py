@@ -1,4 +1,9 @@
-"""The streamed GEMM, for batches so small that only reading the weights takes time."""
+"""The streamed GEMM, for batches so small that only reading the weights takes time.
+
+The warps of a program share the columns, and meet once in shared memory, in a fixed order. With 4-bit
+weights, a wide tile's instructions limit it as much as memory does, so it gets few registers and five
+programs share an SM.
+"""
 
 from dataclasses import replace
 

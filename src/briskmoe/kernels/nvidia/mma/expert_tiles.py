@@ -1,4 +1,8 @@
-"""Which slots a program of the streamed GEMM multiplies. An expert tile is one expert with a few slots."""
+"""Which slots a program of the streamed GEMM multiplies. An expert tile is one expert with a few slots.
+
+Without a sort, a program starts for every slot, and leaves at once unless its slot is the first of a tile.
+Even that takes time, so under an expert map programs start only for the rank's usual share.
+"""
 
 import math
 

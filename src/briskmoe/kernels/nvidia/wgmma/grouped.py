@@ -1,4 +1,11 @@
-"""The grouped GEMM: one persistent program on each SM, with a producer and two consumers."""
+"""The grouped GEMM: one persistent program on each SM, with a producer and two consumers.
+
+An expert's slots are shared evenly among its tiles in units of 32, and each tile runs the narrowest of up to
+four widths that holds them. A tile adds along K in one order whatever its width, so it is batch invariant.
+
+Where most experts have a single tile, weights are loaded with `evict_first`, so that a token's row stays in
+L2 for its other experts. The up GEMM prefetches the first experts while it waits for the sort.
+"""
 
 from functools import partial
 from typing import ClassVar
