@@ -145,17 +145,24 @@ def random_matrix(outputs, inputs, is_fp8):
     return Matrix(weight.to(torch.float8_e4m3fn), scale)
 
 
-def dense(ceilings, with_deep_gemm=False):
-    """The plug-ins' linear layers / cuBLAS, or for FP8 vLLM's quantizer and DeepGEMM / the floor."""
+def flashinfer_linear(x, matrix):
+    """What a full install of vLLM runs below 32 rows."""
+    from flashinfer.gemm import fp8_blockscale_gemm_sm90
+
+    return fp8_blockscale_gemm_sm90(x, matrix.weight, weight_scale=matrix.scale, out_dtype=x.dtype)
+
+
+def dense(ceilings, with_deep_gemm=False, with_flashinfer=False):
+    """The plug-ins' linear layers / cuBLAS, or for FP8 the peers that are asked for / the floor."""
 
     def ours(x, matrix):
         return dispatch.dense(borrowed_layer(matrix), x, None, None, options_for(x.dtype))
 
-    peers = {False: [lambda x, matrix: x @ matrix.weight.T], True: []}
+    peers = {False: [lambda x, matrix: x @ matrix.weight.T], True: [flashinfer_linear] * with_flashinfer}
     if with_deep_gemm:
         import deep_gemm_peer
 
-        peers[True].append(deep_gemm_peer.linear)
+        peers[True].insert(0, deep_gemm_peer.linear)
     yield "Model", "N × K", *PROJECTION_ROWS
     for name, (is_fp8, sizes) in PROJECTIONS.items():
         for outputs, inputs in sizes:
@@ -220,9 +227,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--deep-gemm", action="store_true", help="a peer for batched and dense; needs nvcc")
+    parser.add_argument("--flashinfer", action="store_true", help="a peer for dense; needs nvcc")
     args = parser.parse_args()
-    for each in (batched, dense):
-        tables[each.__name__] = functools.partial(each, with_deep_gemm=args.deep_gemm)
+    tables["batched"] = functools.partial(batched, with_deep_gemm=args.deep_gemm)
+    tables["dense"] = functools.partial(dense, with_deep_gemm=args.deep_gemm, with_flashinfer=args.flashinfer)
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     torch.manual_seed(0)

@@ -49,7 +49,8 @@ PREFILL = "prefill 8 × 1024"
 CELLS = {f"decode {batch}": (batch, 128) for batch in BATCHES} | {PREFILL: (8, 1024)}  # prompts, their length
 # Decoding is timed as the difference between two runs, which removes their prefill.
 SHORT_STEPS, TIMED_STEPS, GPU_STEPS = 4, 96, 12
-HOLD_CYCLES = 20_000_000  # about 10 ms, longer than the host takes to queue a decode step
+# About 10 and 300 ms, longer than the host takes to queue a step. No graph holds a prefill.
+DECODE_HOLD_CYCLES, PREFILL_HOLD_CYCLES = 20_000_000, 600_000_000
 # These may be overridden. They keep the engine from compiling kernels that no cell runs, and from looking
 # beyond this machine.
 DEFAULT_ENVIRONMENT = dict(
@@ -180,13 +181,13 @@ class Engine:
         batch, length = CELLS[cell]
         if cell == PREFILL:
             rate = batch * length / self.generate(batch, length, 1)[0]
-            with timed_steps(self.worker) as steps:
+            with timed_steps(self.worker, PREFILL_HOLD_CYCLES) as steps:
                 self.generate(batch, length, 1)
             gpu_ms = sum(step["ms"] for step in steps)
         else:
             short, long = (self.generate(batch, length, SHORT_STEPS + more)[0] for more in (0, TIMED_STEPS))
             rate = batch * TIMED_STEPS / (long - short)
-            with timed_steps(self.worker) as steps:
+            with timed_steps(self.worker, DECODE_HOLD_CYCLES) as steps:
                 self.generate(batch, length, 1 + GPU_STEPS)
             steps = [step for step in steps if step["tokens"] == batch]
             gpu_ms = statistics.median(step["ms"] for step in steps)
@@ -195,7 +196,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def timed_steps(worker):
+def timed_steps(worker, hold_cycles):
     """Yields a list that, on exit, holds the GPU's time for each step, from its inputs to its sampled tokens.
 
     The GPU spins before each step while the host queues it, so the step then runs without waiting for the
@@ -212,7 +213,7 @@ def timed_steps(worker):
 
     def begin_step(scheduled):
         if scheduled.total_num_scheduled_tokens:
-            torch.cuda._sleep(HOLD_CYCLES)
+            torch.cuda._sleep(hold_cycles)
             steps.append({"tokens": scheduled.total_num_scheduled_tokens, "start": mark()})
         return execute_model(scheduled)
 

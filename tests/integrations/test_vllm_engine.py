@@ -86,6 +86,7 @@ def test_the_log_probabilities_are_vllms_own(result_of, job, name):
         error = (ours - theirs)[:, part].square().mean().sqrt() / spread
         print(f"{job} {name} {phase}: {error:.4f}")
         assert error < (BOUNDS | MODELS)[name], phase
+        assert theirs[:, part].std() > 0.1, f"{phase} would pass with any result"
 
 
 @pytest.mark.parametrize("name", INVARIANT)

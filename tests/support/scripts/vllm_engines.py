@@ -16,7 +16,7 @@ from serve_engine import DEFAULT_ENVIRONMENT, count_dense_layers, count_served_l
 from support import engine_checkpoints
 from support.oracles import granite
 
-PROMPT_TOKENS, NEW_TOKENS, PROMPTS = 50, 4, 4
+PROMPT_TOKENS, NEW_TOKENS, PROMPTS, SCORED_TOKEN = 50, 4, 4, 300
 # Graphs for decoding, without the minutes that torch.compile takes. Half of their rows are padding.
 GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2 * PROMPTS]}
 OPTIONS = dict(
@@ -53,14 +53,20 @@ def start(folder, **options):
 
 
 def score(llm, requests=range(PROMPTS), length=PROMPT_TOKENS):
-    """For each request, its prompt's log-probabilities, then those of a token that it is forced to decode."""
+    """For each request, its prompt's log-probabilities, then a token's at each step of a forced decode.
+
+    That is not the forced token: with tied embeddings, a model cut to a few layers is sure to repeat it.
+    """
     import vllm
 
     prompts = torch.randint(1, 512, (64, length), generator=torch.Generator().manual_seed(0)).tolist()
-    options = dict(max_tokens=NEW_TOKENS, prompt_logprobs=0, logprobs=0, temperature=0, detokenize=False)
+    options = dict(max_tokens=NEW_TOKENS, prompt_logprobs=0, temperature=0, detokenize=False)
     outputs = llm.generate(
         [{"prompt_token_ids": prompts[index]} for index in requests],
-        [vllm.SamplingParams(allowed_token_ids=[index + 1], **options) for index in requests],
+        [
+            vllm.SamplingParams(allowed_token_ids=[index + 1], logprob_token_ids=[SCORED_TOKEN], **options)
+            for index in requests
+        ],
         use_tqdm=False,
     )
     return [
@@ -68,7 +74,7 @@ def score(llm, requests=range(PROMPTS), length=PROMPT_TOKENS):
             entry[token].logprob
             for entry, token in zip(
                 [*output.prompt_logprobs[1:], *output.outputs[0].logprobs],
-                [*output.prompt_token_ids[1:], *output.outputs[0].token_ids],
+                [*output.prompt_token_ids[1:], *[SCORED_TOKEN] * NEW_TOKENS],
                 strict=True,
             )
         ]
