@@ -7,7 +7,7 @@ from briskmoe.kernels.nvidia.wgmma.limits import BLOCK_MS
 from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.legality import legal_plan
-from briskmoe.specs import BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, CallSpec
+from briskmoe.specs import BUCKETS, DIRECT, GROUPED, PATHS, SMALL_BATCH, CallSpec, Feature
 from support.layers import STORAGES, random_inputs, random_model
 from support.rig import BACKENDS, MAIN, NEEDS_WGMMA, ON_GPU, Rig, case, cases, first_of_each, precisions_of
 
@@ -48,7 +48,12 @@ def test_mxfp4_activations(backend):
     rig.check(inputs, plan)
 
 
-@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS if backend.target.fp8])
+def multiplies_fp8(backend):
+    has_instruction = any(map(backend.target.has, (Feature.WGMMA, Feature.FP8_MMA)))
+    return backend.target.fp8 and (backend.name != "nvidia" or has_instruction)
+
+
+@pytest.mark.parametrize("backend", [case(backend) for backend in BACKENDS if multiplies_fp8(backend)])
 def test_prefill_is_offered_fp8_activations(backend):
     """Otherwise the cases above would pass without an FP8 product ever running."""
     storages = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "int4_channel"]

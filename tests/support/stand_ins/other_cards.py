@@ -26,6 +26,8 @@ from briskmoe.specs import ARCHITECTURES, target
 from support.stand_ins import scaled_mma
 
 _PAIRED = re.compile(r"((?:add|sub|mul|fma)[.a-z]*)\.f32x2\s+([^;]+);")
+_OF_THREE = re.compile(r"\bmax\.f32\s+([^,;]+), ([^,;]+), ([^,;]+), ([^,;]+);")
+_TWO_AT_A_TIME = r"{ .reg .b32 first; max.f32 first, \2, \3; max.f32 \1, first, \4; }"
 _FLOAT_MAXIMUM = re.compile(r"redux\.sync\.max\.f32\s+([^;]+);")
 
 
@@ -49,7 +51,7 @@ def assembled(compiled):
     """For sm_90, by the ptxas that Triton takes for the other card."""
     if "tcgen05" in (ptx := compiled.asm["ptx"]):
         raise unittest.SkipTest("Hopper cannot run tcgen05")
-    ptx = _FLOAT_MAXIMUM.sub(_by_shuffles, _PAIRED.sub(_singly, ptx))
+    ptx = _FLOAT_MAXIMUM.sub(_by_shuffles, _PAIRED.sub(_singly, _OF_THREE.sub(_TWO_AT_A_TIME, ptx)))
     ptx = re.sub(r"\.target sm_\w+", ".target sm_90", scaled_mma.emulated(ptx))
     cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
     if path := cache.get_file("sm_90.cubin"):
