@@ -33,6 +33,8 @@ def down(stack: StackSpec, tokens: int) -> list[Tile]:
 
 
 def dense(stack: StackSpec, rows: int) -> list[Tile]:
+    if stack.bits == 16:  # a tile of one row is no faster, and for some sizes a fifth slower
+        rows = max(rows, 2)
     widths, shapes = ([rows if rows <= 2 else 8], _DENSE) if rows <= 8 else ({16, min(rows, 32)}, _WIDE_DENSE)
     fitting = ((tokens, shape) for tokens in widths for shape in shapes if rows <= 16 or shape[0] > 1)
     return list(dict.fromkeys(_tile(stack, tokens, *shape) for tokens, shape in fitting))
