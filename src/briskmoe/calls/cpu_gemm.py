@@ -4,6 +4,8 @@ PyTorch converts FP8 one value at a time. So codes are shifted into the bits of 
 with vector instructions, and a few rows are decoded at once, into buffers that stay in the cache.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -27,34 +29,47 @@ class CpuGemm:
     def __init__(self, spec: StackSpec, packed: PackedStack, dtype: torch.dtype) -> None:
         self.spec, self.packed = spec, packed
         self.is_bf16 = dtype == torch.bfloat16 and spec.element == "bf16"
-        rows, group = min(cdiv(_VALUES_AT_ONCE, spec.columns), spec.rows), spec.group or spec.columns
-        self.bits = packed.codes.new_empty((rows, spec.columns), dtype=torch.int16)
-        # A row's last block may be ragged, so the buffer is padded.
-        self.groups = self.bits.new_empty((rows, cdiv(spec.columns, group), group), dtype=torch.float32)
-        self.values = self.groups.flatten(1)[:, : spec.columns]
         where = spec.where
         # Gate and up are multiplied in the order in which they lie, which spares a copy.
         self.alternate = spec.gated and where.codes.half < where.codes.row.strides[-1]
-        blocks = torch.arange(spec.outputs, device="cpu") // spec.group_rows
-        halves = [blocks, blocks + cdiv(spec.outputs, spec.group_rows)][: spec.halves]
-        self.scale_rows = torch.stack(halves, int(self.alternate)).flatten().split(rows)
         self.row_scale = strided.by_row(spec, packed.row_scale, where.row_scale)
 
     def __call__(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-        z = torch.cat([self._multiply(rows, expert) for expert, rows in runs_of(x, experts)])
+        if self.spec.element == "fp32" or (self.is_bf16 and (_HAS_FAST_BF16 or _are_distinct(experts))):
+            runs = runs_of(x.bfloat16() if self.is_bf16 else x, experts)
+            z = torch.cat([F.linear(rows, self._codes_of(expert)) for expert, rows in runs]).float()
+        else:
+            z = torch.cat([self._decode_and_multiply(rows, expert) for expert, rows in runs_of(x, experts)])
         if self.alternate:
             z = z.view(len(x), -1, 2).mT.flatten(1)
-        z *= _FACTORS.get(self.spec.element, 1)
+        if factor := _FACTORS.get(self.spec.element):
+            z *= factor
         return z if self.row_scale is None else z.mul_(self.row_scale[experts])
 
-    def _multiply(self, x: torch.Tensor, expert: int) -> torch.Tensor:
+    def _codes_of(self, expert: int) -> torch.Tensor:
+        codes = strided.codes_of(self.spec, self.packed, slice(expert, expert + 1))
+        return (codes.transpose(1, 2) if self.alternate else codes).flatten(0, 2)
+
+    @functools.cached_property
+    def _buffers(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Some rows as 16 bits, and as float32 by group and by column. A row's last group may be ragged."""
+        spec, new = self.spec, self.packed.codes.new_empty
+        rows, group = min(cdiv(_VALUES_AT_ONCE, spec.columns), spec.rows), spec.group or spec.columns
+        groups = new((rows, cdiv(spec.columns, group), group), dtype=torch.float32)
+        return new((rows, spec.columns), dtype=torch.int16), groups, groups.flatten(1)[:, : spec.columns]
+
+    @functools.cached_property
+    def _scale_rows(self) -> tuple[torch.Tensor, ...]:
+        """For each row of each bufferful, its row of scales."""
+        spec = self.spec
+        blocks = torch.arange(spec.outputs, device="cpu") // spec.group_rows
+        halves = [blocks, blocks + cdiv(spec.outputs, spec.group_rows)][: spec.halves]
+        return torch.stack(halves, int(self.alternate)).flatten().split(len(self._buffers[0]))
+
+    def _decode_and_multiply(self, x: torch.Tensor, expert: int) -> torch.Tensor:
         spec, packed, one = self.spec, self.packed, slice(expert, expert + 1)
-        codes = strided.codes_of(spec, packed, one)[0]
-        codes = (codes.transpose(0, 1) if self.alternate else codes).flatten(0, 1)
-        if spec.element == "fp32" or (self.is_bf16 and (len(x) == 1 or _HAS_FAST_BF16)):
-            return F.linear(x.to(codes.dtype), codes).float()
         by_group = [strided.by_group(spec, each, one) for each in (packed.group_scale, packed.zero_point)]
-        chunks = zip(codes.split(len(self.bits)), self.scale_rows)
+        chunks = zip(self._codes_of(expert).split(len(self._buffers[0])), self._scale_rows)
         return torch.cat([F.linear(x, self._decode(*chunk, *by_group)) for chunk in chunks], 1)
 
     def _decode(
@@ -65,7 +80,7 @@ class CpuGemm:
         zero_point: torch.Tensor | None,
     ) -> torch.Tensor:
         """Some rows' weights, without the element's factor and the row scale."""
-        spec, bits, groups, values = self.spec, self.bits, self.groups, self.values
+        spec, (bits, groups, values) = self.spec, self._buffers
         if len(codes) < len(bits):
             bits, groups, values = bits[: len(codes)], groups[: len(codes)], values[: len(codes)]
         if spec.bits == 16:
@@ -87,6 +102,10 @@ class CpuGemm:
         if scale is not None:
             groups *= _as_float(scale[0].index_select(0, scale_rows), spec.scale_dtype).unsqueeze(2)
         return values
+
+
+def _are_distinct(experts: torch.Tensor) -> bool:
+    return len(experts.unique_consecutive()) == len(experts)
 
 
 def _has_nan(codes: torch.Tensor, element: str) -> bool:
