@@ -31,7 +31,7 @@ def how_tested(target: Target, engine: str | None) -> Iterator[str]:
         how = (
             "tested in a simulator"
             if target.is_amd
-            else "compiled for this architecture, and tried on Hopper"
+            else "compiled for this architecture, and tested on Hopper"
         )
         yield f"The kernels have been {how}, but have never run on such a card."
     if engine:
@@ -100,4 +100,4 @@ def _nearest_gain(shape: Shape, target: Target) -> Iterator[str]:
     sizes = f"{other.experts} experts of width {other.intermediate} at hidden size {other.hidden}"
     yield f"The nearest measured layer is {preset} ({sizes}, {other.precision}), on an {card}."
     gains = ", ".join(f"{gain}× at {tokens}" for tokens, gain in row.items() if gain)
-    yield f"That layer's speed-up over the best of vLLM's and Humming's kernels is {gains} tokens."
+    yield f"That layer's speed-up over the best peer kernel is {gains} tokens."

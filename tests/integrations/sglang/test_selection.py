@@ -107,7 +107,7 @@ def test_a_layer_that_stays_is_built_once(monkeypatch):
 @pytest.mark.parametrize(
     "name", ["bf16", "fp8_block", "compressed_channel", "modelopt_nvfp4", "compressed_int4"]
 )
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89", "sm_100"])
 def test_only_kernels_that_we_have_beaten_are_replaced(name, arch, reasons, unforced_on, tmp_path):
     format = engine_checkpoints.save(name, tmp_path).format
     unforced_on(arch)
@@ -115,7 +115,8 @@ def test_only_kernels_that_we_have_beaten_are_replaced(name, arch, reasons, unfo
     kernel = "marlin" if format in ("nvfp4", "int4_group") else "triton"
     doubt = f"it has not been measured faster than {kernel} for {format} on {arch}"
     left = f"briskmoe leaves experts to SGLang: {doubt}; BRISKMOE_FORCE=1 serves them anyway"
-    assert reasons() == [f"briskmoe serves {format} experts" if arch == "sm_90" else left]
+    is_served = arch in ("sm_90", "sm_89") or kernel == "marlin"
+    assert reasons() == [f"briskmoe serves {format} experts" if is_served else left]
 
 
 def test_the_portable_kernels_replace_none(reasons, unforced_on, tmp_path):

@@ -85,8 +85,8 @@ def future(monkeypatch):
 def release_with(monkeypatch, unforced_on, tmp_path):
     """Makes that class the method for FP8, and gives a checkpoint's experts."""
 
-    def install(method, has_kernel=True):
-        unforced_on("sm_90")
+    def install(method, has_kernel=True, arch="sm_90"):
+        unforced_on(arch)
         monkeypatch.setattr(fp8, "Fp8MoEMethod", method)
         if has_kernel:
             monkeypatch.setattr(TritonExperts, "apply", triton_in_torch)
@@ -114,6 +114,13 @@ def test_a_renamed_class_is_served_without_the_routers_internals(release_with, l
     ]
     (distance,) = self_check._results.values()
     assert 0 < distance < vllm.BF16_ROUNDING
+
+
+@pytest.mark.parametrize(("arch", "checks"), [("sm_90", 0), ("sm_89", 1)])
+def test_a_tested_release_is_checked_on_a_card_that_is_not(arch, checks, release_with, tmp_path, monkeypatch):
+    release_with(fp8.Fp8MoEMethod, arch=arch)
+    monkeypatch.setattr(_features, "RELEASE", _features.TESTED_RELEASES[-1])
+    assert is_ours(vllm.load_layer(tmp_path)) and len(self_check._results) == checks
 
 
 @pytest.mark.parametrize("force", ["0", "1"])

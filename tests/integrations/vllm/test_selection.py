@@ -111,8 +111,8 @@ def test_kernels_that_we_have_beaten_are_replaced(name, logged, unforced_on, tmp
 @pytest.mark.parametrize(
     ("name", "arch", "reason"),
     [
-        *(("bf16", arch, f"triton for unquantized on {arch}") for arch in ("sm_80", "sm_100", "gfx942")),
-        ("compressed_int4", "sm_89", "marlin for int4_group on sm_89"),
+        *(("bf16", arch, f"triton for unquantized on {arch}") for arch in ("sm_100", "gfx942")),
+        ("compressed_int4", "sm_130", "marlin for int4_group on sm_130"),
         ("fp8_static", "sm_90", "triton for fp8_tensor on sm_90"),
     ],
 )

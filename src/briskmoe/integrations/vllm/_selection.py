@@ -72,7 +72,7 @@ def _serving_for(layer: RoutedExperts, native: Any, precision: str | None) -> Se
     will_change = is_dummy or config.weight_transfer_config is not None
     scheme = scheme.as_served(precision, will_change, config.parallel_config.enable_eplb)
     serving = Serving(scheme, activation, is_dummy)
-    if _features.is_tested():
+    if _features.is_tested() and arch in (None, "sm_90"):  # no other GPU has run the kernels
         return serving
     check = functools.partial(_rehearsal.check_against_vllm, native=native, serving=serving, config=config)
     check(layer)
