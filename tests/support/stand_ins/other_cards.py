@@ -26,9 +26,14 @@ from briskmoe.specs import ARCHITECTURES, target
 from support.stand_ins import scaled_mma
 
 _PAIRED = re.compile(r"((?:add|sub|mul|fma)[.a-z]*)\.f32x2\s+([^;]+);")
-_OF_THREE = re.compile(r"\bmax\.f32\s+([^,;]+), ([^,;]+), ([^,;]+), ([^,;]+);")
-_TWO_AT_A_TIME = r"{ .reg .b32 first; max.f32 first, \2, \3; max.f32 \1, first, \4; }"
 _FLOAT_MAXIMUM = re.compile(r"redux\.sync\.max\.f32\s+([^;]+);")
+# Blackwell's maximum of three, and its sums of a 16-bit and a 32-bit float.
+_IN_TWO_STEPS = {
+    r"\bmax\.f32\s+([^,;]+), ([^,;]+), ([^,;]+), ([^,;]+);": r"max.f32 first, \2, \3; max.f32 \1, first, \4;",
+    r"\b((?:add|sub)(?:\.rn)?\.f32)\.(b?f16)\s+([^,;]+), ([^,;]+), ([^,;]+);": (
+        r"cvt.f32.\2 first, \4; \1 \3, first, \5;"
+    ),
+}
 
 
 def install(arch):
@@ -51,7 +56,9 @@ def assembled(compiled):
     """For sm_90, by the ptxas that Triton takes for the other card."""
     if "tcgen05" in (ptx := compiled.asm["ptx"]):
         raise unittest.SkipTest("Hopper cannot run tcgen05")
-    ptx = _FLOAT_MAXIMUM.sub(_by_shuffles, _PAIRED.sub(_singly, _OF_THREE.sub(_TWO_AT_A_TIME, ptx)))
+    for pattern, steps in _IN_TWO_STEPS.items():
+        ptx = re.sub(pattern, f"{{ .reg .b32 first; {steps} }}", ptx)
+    ptx = _FLOAT_MAXIMUM.sub(_by_shuffles, _PAIRED.sub(_singly, ptx))
     ptx = re.sub(r"\.target sm_\w+", ".target sm_90", scaled_mma.emulated(ptx))
     cache = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest())
     if path := cache.get_file("sm_90.cubin"):
