@@ -104,8 +104,10 @@ def test_run_to_run(model):
 
 
 def test_only_the_experts_in_use_are_dequantized(model, inputs, monkeypatch):
-    experts, decoded, decode = experts_of(model), [], CpuGemm._multiply
-    monkeypatch.setattr(CpuGemm, "_multiply", lambda *call: decoded.append(call[2]) or decode(*call))
+    experts, decoded, decode = experts_of(model), [], CpuGemm._decode_and_multiply
+    monkeypatch.setattr(
+        CpuGemm, "_decode_and_multiply", lambda *call: decoded.append(call[2]) or decode(*call)
+    )
     run(experts, inputs._replace(ids=torch.tensor([[4, 1, -1]] * 8)))
     assert sorted(decoded) == [1, 1, 4, 4]
 
