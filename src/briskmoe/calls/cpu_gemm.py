@@ -5,6 +5,7 @@ with vector instructions, and a few rows are decoded at once, into buffers that 
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -47,8 +48,15 @@ class CpuGemm:
         return z if self.row_scale is None else z.mul_(self.row_scale[experts])
 
     def _codes_of(self, expert: int) -> torch.Tensor:
+        if not self.spec.is_borrowed:  # at one token, the general views would take a tenth of the time
+            return self.packed.codes[expert]
         codes = strided.codes_of(self.spec, self.packed, slice(expert, expert + 1))
         return (codes.transpose(1, 2) if self.alternate else codes).flatten(0, 2)
+
+    def _by_group(self, tensor: torch.Tensor | None, expert: int) -> torch.Tensor | None:
+        if self.spec.is_borrowed:
+            tensor, expert = strided.by_group(self.spec, tensor, slice(expert, expert + 1)), 0
+        return None if tensor is None else tensor[expert]
 
     @functools.cached_property
     def _buffers(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -67,10 +75,11 @@ class CpuGemm:
         return torch.stack(halves, int(self.alternate)).flatten().split(len(self._buffers[0]))
 
     def _decode_and_multiply(self, x: torch.Tensor, expert: int) -> torch.Tensor:
-        spec, packed, one = self.spec, self.packed, slice(expert, expert + 1)
-        by_group = [strided.by_group(spec, each, one) for each in (packed.group_scale, packed.zero_point)]
+        by_group = [
+            self._by_group(each, expert) for each in (self.packed.group_scale, self.packed.zero_point)
+        ]
         chunks = zip(self._codes_of(expert).split(len(self._buffers[0])), self._scale_rows)
-        return torch.cat([F.linear(x, self._decode(*chunk, *by_group)) for chunk in chunks], 1)
+        return torch.cat([_multiply(x, self._decode(*chunk, *by_group)) for chunk in chunks], 1)
 
     def _decode(
         self,
@@ -98,10 +107,18 @@ class CpuGemm:
         else:
             values.copy_(_nibbles(codes, bits))
         if zero_point is not None:  # those of INT4 read the same with a sign
-            groups -= zero_point[0].view(torch.int8).index_select(0, scale_rows).unsqueeze(2)
+            groups -= zero_point.view(torch.int8).index_select(0, scale_rows).float().unsqueeze(2)
         if scale is not None:
-            groups *= _as_float(scale[0].index_select(0, scale_rows), spec.scale_dtype).unsqueeze(2)
+            groups *= _as_float(scale.index_select(0, scale_rows), spec.scale_dtype).unsqueeze(2)
         return values
+
+
+def _multiply(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """MKL may run a GEMV on one core. In a batch, each core multiplies the rows that it has just decoded."""
+    if len(x) > 1:
+        return F.linear(x, weights)
+    parts = math.gcd(len(weights), torch.get_num_threads())
+    return torch.bmm(x.expand(parts, -1, -1), weights.unflatten(0, (parts, -1)).mT).view(1, -1)
 
 
 def _are_distinct(experts: torch.Tensor) -> bool:
