@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import traceback
 from pathlib import Path
 
 import pytest
@@ -89,7 +90,12 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    result = yield
+    try:
+        result = yield
+    except BaseException as error:
+        if "one_at_a_time" in item.fixturenames:  # a skip or a failure would hold its tensors past its turn
+            traceback.clear_frames(error.__traceback__)
+        raise
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # blames a fault on the test whose kernel caused it
         torch.cuda.empty_cache()  # the other workers share this GPU
