@@ -120,6 +120,7 @@ def test_a_renamed_class_is_served_without_the_routers_internals(release_with, l
 def test_a_tested_release_is_checked_on_a_card_that_is_not(arch, checks, release_with, tmp_path, monkeypatch):
     release_with(fp8.Fp8MoEMethod, arch=arch)
     monkeypatch.setattr(_features, "RELEASE", _features.TESTED_RELEASES[-1])
+    monkeypatch.setenv("BRISKMOE_FORCE", "1")
     assert is_ours(vllm.load_layer(tmp_path)) and len(self_check._results) == checks
 
 
