@@ -22,7 +22,7 @@ INSTRUCTIONS = {
 }
 
 
-def faults(arch, child_env, *extent):
+def faults(arch, child_env, *extent, instructions=None):
     """Each architecture gets a process of its own: Triton's AMD backend carries state between them."""
     report = run_helper("tuning_compile", arch, *extent, env=child_env)
     assert report
@@ -38,7 +38,7 @@ def faults(arch, child_env, *extent):
                 yield f"{case}, {kernel['kernel']}: waits for each wgmma"
             elif not kernel.get("has_its_policy", True):
                 yield f"{case}, {kernel['kernel']}: its weights lack the L2 policy that it asked for"
-    for case, pattern in INSTRUCTIONS.get(arch, {}).items() if extent[0] != "shipped" else ():
+    for case, pattern in (INSTRUCTIONS.get(arch, {}) if instructions is None else instructions).items():
         products = [kernel["instructions"] for kernel in report[case] if kernel.get("instructions")]
         if not products or not all(re.fullmatch(pattern, name) for names in products for name in names):
             yield f"{case}: uses {products}, expected {pattern}"
@@ -56,8 +56,15 @@ def test_a_sample_builds_for_other_nvidia_cards(arch, child_env):
     assert list(faults(arch, child_env, "sample")) == []
 
 
+@pytest.mark.other_stack
+@pytest.mark.slow
+def test_a_sample_builds_for_hopper(child_env):
+    assert list(faults("sm_90", child_env, "sample", instructions={"prefill": FP8_WGMMA})) == []
+
+
 @pytest.mark.parametrize("share", ["0", "1"])
 @pytest.mark.skipif(Version(triton.__version__) < Version("3.9"), reason="only for the newest assembler")
+@pytest.mark.other_stack
 @pytest.mark.slow
 def test_no_shipped_loop_waits_for_each_wgmma(share, child_env):
-    assert list(faults("sm_90", child_env, "shipped", share)) == []
+    assert list(faults("sm_90", child_env, "shipped", share, instructions={})) == []
