@@ -6,8 +6,10 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from vllm import _custom_ops, envs
-from vllm.config import WeightTransferConfig, get_current_vllm_config
+from vllm.compilation.passes.inductor_pass import pass_context
+from vllm.config import CompilationConfig, CompilationMode, WeightTransferConfig, get_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
@@ -17,7 +19,7 @@ from vllm.platforms import PlatformEnum
 
 from briskmoe.calls import dispatch
 from briskmoe.integrations.engines import dense, shared_expert
-from briskmoe.integrations.vllm import _dense, register
+from briskmoe.integrations.vllm import _dense, _ranges, register
 from briskmoe.kernels.nvidia.mma import limits
 from serve_engine import count_dense_layers, count_shared_experts
 from support import engine_checkpoints as checkpoints
@@ -114,6 +116,38 @@ def test_one_compiled_graph_serves_both(name, load, spies):
         assert distance(output, linear(rows(len(output)))[0]) < vllm.BF16_ROUNDING
 
 
+def compiled_ops(linear, compile_range):
+    """What is left of the layer when vLLM hands its graph to Inductor for that range."""
+    graphs, x = [], rows(100)
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph) or graph)
+    torch._dynamo.reset()
+    torch._dynamo.mark_dynamic(x, 0)
+    with pass_context(compile_range):
+        torch.compile(linear, fullgraph=True, backend=backend)(x)
+    return [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function"]
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe+fp8_block"])
+def test_short_batches_get_a_range_and_long_ones_compile_to_vllms_own_steps(name, load):
+    linear = load(name).model.layers[0].self_attn.qkv_proj
+    short, long = get_current_vllm_config().compilation_config.get_compile_ranges()
+    assert short.end == dense.MOST_ROWS["sm_90"][8 * linear.weight.itemsize]
+    ours, others = (
+        [op for op in compiled_ops(linear, each) if op != "aten.clone.default"] for each in (short, long)
+    )
+    assert ours[0] == "briskmoe.engine_linear.default" and set(ours[1:]) <= {"aten.add.Tensor"}
+    del linear.quant_method.apply
+    assert others == [op for op in compiled_ops(linear, long) if op != "aten.clone.default"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "backend", "lacks"),
+    [("VLLM_COMPILE", "inductor", False), ("VLLM_COMPILE", "eager", True), ("DYNAMO_TRACE_ONCE", "", True)],
+)
+def test_only_inductor_under_vllms_compiler_has_ranges(mode, backend, lacks):
+    assert _ranges.lacks_ranges(CompilationConfig(mode=CompilationMode[mode], backend=backend)) == lacks
+
+
 @pytest.mark.parametrize("name", [*MODELS, "qwen3_next"])
 def test_the_shared_expert_is_in_the_block(name, load, spies, tmp_path):
     model = load(name)
@@ -190,6 +224,10 @@ def test_only_kernels_that_keep_rows_are_known():
     ("change", "reason"),
     [
         (lambda patch: patch.setitem(vars(envs), "VLLM_BATCH_INVARIANT", True), "batch invariance is on"),
+        (
+            lambda patch: patch.setattr(_ranges, "lacks_ranges", lambda config: True),
+            "without Inductor's ranges",
+        ),
         (lambda patch: patch.setattr(_dense, "_BLOCK_KERNELS", ()), "lays out their weights in its own way"),
         (lambda patch: patch.setattr(_dense, "_features", Mock(is_tested=lambda: False)), "is untested"),
         (

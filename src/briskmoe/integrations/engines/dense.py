@@ -24,6 +24,7 @@ _SKIPPED = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$|vision|visual|au
 
 Read = Callable[[Any], Matrix]  # an engine's layer as it lies now, without the bias; or raises NotServed
 Log = Callable[[str], object]
+Trace = Callable[["ShortBatches", torch.Tensor, torch.Tensor | None], torch.Tensor]  # under torch.compile
 
 
 def most_rows(spec: LayerSpec, arch: str | None) -> int:
@@ -77,16 +78,16 @@ class Borrowed:
 class ShortBatches:
     """Takes the place of `apply` on a linear layer's method, whose class the engine and its models test."""
 
-    def __init__(self, linear: Any, read: Read) -> None:
+    def __init__(self, linear: Any, read: Read, trace: Trace) -> None:
         self.linear, self.theirs, self.dtype = linear, linear.quant_method.apply, linear.params_dtype
-        self._borrowed, device = Borrowed(read, linear), linear.weight.device
+        self._trace, self._borrowed, device = trace, Borrowed(read, linear), linear.weight.device
         spec, arch = self._borrowed.layer().spec, architecture_of(device)
         self.format, self.outputs, self.inputs = spec.up.format.name, spec.up.rows, spec.up.columns
         if self.outputs != sum(getattr(linear, "output_partition_sizes", [linear.output_size])):
             raise NotServed("their weights are padded")
         if arch not in MOST_ROWS and not is_forced():
             raise NotServed(f"they have not been measured on {arch or 'a CPU'}; {FORCE}=1 serves them anyway")
-        self._most_items, self._options = most_rows(spec, arch) * self.inputs, options_for(self.dtype)
+        self.most_rows, self._options = most_rows(spec, arch), options_for(self.dtype)
         for bias in (None, linear.bias):  # ranks and models differ in who adds it
             layer = self._borrowed.layer(bias)
             if target := dispatch.target_for(device):
@@ -96,21 +97,32 @@ class ShortBatches:
         # The kernel before may have quantized x already.
         if others or layer is not self.linear or not isinstance(x, torch.Tensor) or x.dtype != self.dtype:
             return self.theirs(layer, x, bias, **others)
-        if not torch.compiler.is_compiling():
-            return self.run(x, bias)
-        if bias is not None and self.format == "fp8_block":
-            # The engines add it after their GEMM, where Inductor fuses that into the next kernel.
-            return torch.ops.briskmoe.engine_linear(x, layer.weight, None, self.outputs) + bias
-        return torch.ops.briskmoe.engine_linear(x, layer.weight, bias, self.outputs)
+        return self._trace(self, x, bias) if torch.compiler.is_compiling() else self.run(x, bias)
+
+    def through_op(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`run`, in a form that compiles."""
+        # The engines add it after a block FP8 GEMM, where Inductor fuses that into the next kernel.
+        later = bias if self.format == "fp8_block" else None
+        result: torch.Tensor = torch.ops.briskmoe.engine_linear(
+            x, self.linear.weight, bias if later is None else None, self.outputs
+        )
+        return result if later is None else result + later
 
     def run(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        if 0 < x.numel() <= self._most_items and x.shape[-1] == self.inputs:
+        if 0 < x.numel() <= self.most_rows * self.inputs and x.shape[-1] == self.inputs:
             return dispatch.dense(self._borrowed.layer(bias), x, None, None, self._options)
         result: torch.Tensor = self.theirs(self.linear, x, bias)
         return result
 
 
-def take_linears(model: torch.nn.Module, kind: type, read: Read, log: Log, engine: str) -> list[ShortBatches]:
+def take_linears(
+    model: torch.nn.Module,
+    kind: type,
+    read: Read,
+    log: Log,
+    engine: str,
+    trace: Trace = ShortBatches.through_op,
+) -> list[ShortBatches]:
     """Call this once the engine has laid out the weights of its layers of that `kind`, before it compiles."""
     taken = []
     linears: list[Any] = [
@@ -120,7 +132,7 @@ def take_linears(model: torch.nn.Module, kind: type, read: Read, log: Log, engin
         try:
             if "apply" in vars(linear.quant_method):
                 raise NotServed("their method is shared or has been replaced")
-            ours = ShortBatches(linear, read)
+            ours = ShortBatches(linear, read, trace)
         except Exception as error:  # whatever is amiss, the engine's own method still works
             log(f"briskmoe leaves linear layers to {engine}: {reason_of(error)}")
             continue
@@ -131,7 +143,7 @@ def take_linears(model: torch.nn.Module, kind: type, read: Read, log: Log, engin
     return taken
 
 
-# An engine compiles one graph for all batch sizes, so the choice is made inside an op. That finds its layer
+# An engine compiles one graph for many batch sizes, so the choice is made inside an op. That finds its layer
 # by the weight: a name would be a constant, and each layer's piece of the graph would then compile apart.
 _served: "weakref.WeakSet[ShortBatches]" = weakref.WeakSet()
 _by_address: "weakref.WeakValueDictionary[int, ShortBatches]" = weakref.WeakValueDictionary()

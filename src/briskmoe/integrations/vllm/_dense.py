@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from briskmoe.calls.borrowed_linear import Matrix
 from briskmoe.integrations.engines import dense
 from briskmoe.integrations.engines.declining import NotServed, check_obstacles, reason_of
-from briskmoe.integrations.vllm import _features
+from briskmoe.integrations.vllm import _features, _ranges
 from briskmoe.integrations.vllm._logging import logger
 from briskmoe.integrations.vllm._method import BriskMoEMethod
 
@@ -29,10 +29,10 @@ def install() -> None:
     load_model = inspect.unwrap(BaseModelLoader.load_model, stop=lambda each: not hasattr(each, "is_ours"))
 
     @functools.wraps(load_model)
-    def load_and_take(*arguments: Any, **options: Any) -> Any:
-        model = load_model(*arguments, **options)
+    def load_and_take(loader: Any, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
+        model = load_model(loader, vllm_config, *arguments, **options)
         try:
-            take_layers(model)
+            take_layers(model, vllm_config.compilation_config)
         except Exception as error:  # whatever a release has changed, vLLM's own methods still work
             logger.info_once("briskmoe leaves linear layers to vLLM: %s", reason_of(error))
         return model
@@ -41,7 +41,7 @@ def install() -> None:
     BaseModelLoader.load_model = load_and_take
 
 
-def take_layers(model: torch.nn.Module) -> None:
+def take_layers(model: torch.nn.Module, compilation: Any) -> None:
     # What rules out the experts, such as LoRA or offloading, rules these out too.
     if not any(isinstance(getattr(each, "quant_method", None), BriskMoEMethod) for each in model.modules()):
         return
@@ -49,15 +49,13 @@ def take_layers(model: torch.nn.Module) -> None:
         {
             f"vLLM {_features.RELEASE} is untested": not _features.is_tested(),
             "batch invariance is on": envs.VLLM_BATCH_INVARIANT,
+            "it compiles without Inductor's ranges of batch sizes": _ranges.lacks_ranges(compilation),
         }
     )
     from briskmoe.integrations.vllm import _shared_expert
 
-    for ours in dense.take_linears(model, LinearBase, matrix_of, logger.info_once, "vLLM"):
-        quantizer = getattr(_fp8_kernel_of(ours.linear), "quant_fp8", None)
-        if quantizer is not None and ours.linear.weight.is_cuda:
-            # Inside our op, Inductor cannot fuse the PyTorch version that vLLM would leave to it.
-            quantizer._forward_method = quantizer.forward_cuda
+    if taken := dense.take_linears(model, LinearBase, matrix_of, logger.info_once, "vLLM", _ranges.trace):
+        _ranges.end_a_range_at(max(each.most_rows for each in taken), compilation)
     for module in model.modules():
         _shared_expert.take_shared_expert(module, matrix_of)
 
