@@ -9,6 +9,7 @@ import pytest
 import briskmoe
 from briskmoe.activation import Activation
 from briskmoe.formats.registry import FORMATS
+from briskmoe.kernels.nvidia.mma import limits
 from briskmoe.plans import tables
 from briskmoe.plans.candidates import candidates
 from briskmoe.plans.choice import choose
@@ -200,3 +201,11 @@ def test_tiles_follow_the_local_slots():
     whole = Shape("fp8_block", 7168, 2048, 32, 8)
     share = choose(*problem(replace(whole, expert_ranks=8), 512), H100).plan
     assert share == choose(*problem(whole, 64), H100).plan != choose(*problem(whole, 512), H100).plan
+
+
+@pytest.mark.parametrize(("outputs", "warps"), [(4096, 16), (7168, 8), (14336, 4), (65536, 4)])
+def test_a_dense_layer_with_more_rows_gives_each_fewer_warps(outputs, warps, monkeypatch):
+    monkeypatch.setattr(limits, "interpreting", lambda: False)
+    shape = Shape("fp8_block", 8192, outputs, kind=DENSE, precision="a16")
+    tile = choose(*problem(shape, 1), H200).plan.up.tile
+    assert (tile.warps, tile.stages) == (warps, 1)

@@ -25,6 +25,7 @@ from briskmoe.specs import (
 
 _MOST_GRID_ROWS = 65535
 _MOST_SHARED_TOKENS = 64  # a shared expert in these GEMMs is read once for each tile of tokens
+_MOST_DENSE_STEPS = 32  # that the warps of an SM load at once
 _LAYOUTS = fragments.NAME, *strided.NAMES
 _LAUNCHES = "briskmoe.kernels.nvidia.mma.launches"
 
@@ -94,17 +95,24 @@ def _streamed(name: str, path: str, widths: Widths, *, sums: bool = False) -> Sc
 
 
 def _dense_candidates(layer: LayerSpec, call: CallSpec, target: Target) -> list[tuple[Stage, ...]]:
-    """So short a launch cannot hide a second wave of programs, so tiles that need one are left out."""
+    """So short a launch cannot hide a second wave of programs, so tiles that need one are left out.
 
-    def is_one_wave(tile: Tile) -> bool:
+    With few rows, so are tiles that load more at once than it takes to keep memory busy.
+    """
+    is_narrow = call.bucket <= 8
+
+    def fits(tile: Tile) -> bool:
         resident = limits.resident_programs(tile, limits.registers_needed(layer.up, tile, 0))
+        if is_narrow:
+            resident = min(resident, _MOST_DENSE_STEPS // (tile.warps * tile.stages))
         return (
             cdiv(layer.up.rows, tile.block_n) * cdiv(call.bucket, tile.block_m) <= resident * target.sm_count
         )
 
     found = tiles.dense(layer.up, call.bucket)
     found = [tile for tile in found if not limits.may_spill_dense(layer.up, tile, target)] or found
-    return [(Stage("a16", tile),) for tile in [*filter(is_one_wave, found)] or found]
+    lightest = [min(found, key=lambda tile: tile.warps * tile.stages)]
+    return [(Stage("a16", tile),) for tile in [*filter(fits, found)] or (lightest if is_narrow else found)]
 
 
 SCHEDULES = [
