@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+import sys
 import traceback
+import unittest
 from pathlib import Path
 
 import pytest
@@ -92,8 +94,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_call(item):
     try:
         result = yield
+    except unittest.SkipTest as skip:
+        sys.last_traceback = None  # pytest's copy. The frames hold the test's tensors
+        raise skip.with_traceback(None) from None
     except BaseException as error:
-        if "one_at_a_time" in item.fixturenames:  # a skip or a failure would hold its tensors past its turn
+        if "one_at_a_time" in item.fixturenames:  # a failure would hold them past its turn
             traceback.clear_frames(error.__traceback__)
         raise
     if torch.cuda.is_initialized():

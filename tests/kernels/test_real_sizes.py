@@ -14,7 +14,7 @@ from briskmoe.kernels.schedules import SCHEDULES
 from briskmoe.specs import BUCKETS, DIRECT, GROUPED, SMALL_BATCH, CallSpec
 from support.layers import map_tensors, random_inputs, random_model, seeded
 from support.oracles import oracle
-from support.rig import BACKENDS, MAIN, Rig, case, cases, same_bits
+from support.rig import BACKENDS, MAIN, Rig, case, cases, same_bits, scratch_taken
 
 pytestmark = pytest.mark.gpu
 
@@ -83,11 +83,7 @@ def test_long_batches_fit_their_scratch_and_reach_the_last_token(backend, one_at
         promised = scratch_bytes(
             call, plan, SCHEDULES[plan.schedule].bytes_per_token(rig.spec, call, plan), tokens
         )
-        torch.cuda.reset_peak_memory_stats()
-        rig.launch(inputs, out, plan)
-        stats = torch.cuda.memory_stats()
-        taken = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-        assert taken <= promised < 2 << 30
+        assert scratch_taken(rig.launch, inputs, out, plan) <= promised < 2 << 30
         assert out.sum(1, dtype=torch.float32).isfinite().all()
         with recording() as launches:
             rig.launch(inputs, out, plan)

@@ -14,7 +14,7 @@ from briskmoe.specs import ARCHITECTURES, BUCKETS, GROUPED, bucket_of
 from briskmoe.tools.synthetic import random_batch, random_weights
 from briskmoe.tools.tuning.presets import HEADLINE, PRESETS
 from support.layers import random_inputs, random_model
-from support.rig import MAIN, NEEDS_MMA, Rig, cases, same_bits
+from support.rig import MAIN, NEEDS_MMA, Rig, cases, same_bits, scratch_taken
 from support.tuning_helpers import problem
 
 
@@ -50,10 +50,7 @@ def test_a_call_takes_the_memory_that_explain_gives():
     for tokens in (1, 1, 2, 2, 16384, 32768, 40000):
         x, weights, ids = random_batch(shape, tokens, "cuda")
         out = torch.empty_like(x)
-        torch.cuda.reset_peak_memory_stats()
-        briskmoe.fused_moe(x, experts, weights, ids, out=out)
-        stats = torch.cuda.memory_stats()
-        peaks.append(stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"])
+        peaks.append(scratch_taken(briskmoe.fused_moe, x, experts, weights, ids, out=out))
         assert peaks[-1] == briskmoe.explain(experts, tokens, shape.top_k).scratch_bytes
     assert peaks == sorted(peaks)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 
 import pytest
@@ -114,6 +115,15 @@ def run_guarded(launch, rows, columns, dtype):
         launch(padded[8:-8])
     assert padded[:8].isnan().all() and padded[-8:].isnan().all(), "a kernel wrote outside its output"
     return padded[8:-8]
+
+
+def scratch_taken(call, *arguments, **options):
+    """The most bytes that the call holds and then frees."""
+    gc.collect()  # or an earlier test's tensors might be freed meanwhile, and count
+    torch.cuda.reset_peak_memory_stats()
+    call(*arguments, **options)
+    stats = torch.cuda.memory_stats()
+    return stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
 
 
 def call_of(batch):
