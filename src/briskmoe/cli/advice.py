@@ -31,7 +31,7 @@ def how_tested(target: Target, engine: str | None) -> Iterator[str]:
         how = (
             "tested in a simulator"
             if target.is_amd
-            else "compiled for this architecture, and tried on Hopper"
+            else "compiled for this architecture, and tested on Hopper"
         )
         yield f"The kernels have been {how}, but have never run on such a card."
     if engine:

@@ -115,7 +115,7 @@ def test_only_kernels_that_we_have_beaten_are_replaced(name, arch, reasons, unfo
     kernel = "marlin" if format in ("nvfp4", "int4_group") else "triton"
     doubt = f"it has not been measured faster than {kernel} for {format} on {arch}"
     left = f"briskmoe leaves experts to SGLang: {doubt}; BRISKMOE_FORCE=1 serves them anyway"
-    is_served = arch == "sm_90" or (arch == "sm_89" and format != "fp8_block")
+    is_served = arch == "sm_90" or kernel == "marlin" or (arch == "sm_89" and format != "fp8_block")
     assert reasons() == [f"briskmoe serves {format} experts" if is_served else left]
 
 

@@ -1,8 +1,8 @@
 """Whether briskmoe is known to be faster than the kernels that it would replace.
 
 beaten.csv has a row for each architecture and format that was timed, with the engines' kernels that were
-slower. Rows of other NVIDIA cards come from the code for sm_80 and sm_89 on an H200, and are only for
-architectures whose code has passed all the kernel tests. No timing was of the portable kernels.
+slower. Rows of other NVIDIA cards come from the code for sm_80 and sm_89 on an H200. No timing was of the
+portable kernels.
 """
 
 import csv
