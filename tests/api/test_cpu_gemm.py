@@ -22,13 +22,14 @@ def test_every_weight_is_decoded_in_chunks_that_divide_no_block(storage, monkeyp
 
 @pytest.mark.parametrize("storage", ["fp8_block", "mxfp4"])
 @pytest.mark.parametrize("threads", [1, 3, 4, 64])
-def test_one_row_is_multiplied_in_parts_whatever_the_number_of_threads(storage, threads, monkeypatch):
+@pytest.mark.parametrize("rows", [1, 5])
+def test_weights_are_multiplied_in_parts_whatever_the_number_of_threads(storage, threads, rows, monkeypatch):
     monkeypatch.setattr(cpu_gemm, "_VALUES_AT_ONCE", 60 * 256)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     experts = experts_of(random_model(storage, 2, 160, 224))
     for spec, packed, want in zip(experts._layer.spec.stacks, experts._layer.stacks, experts.dequantize()):
-        x = torch.randn(1, spec.columns, **seeded(0))
-        got = cpu_gemm.CpuGemm(spec, packed, torch.float32)(x, torch.ones(1, dtype=torch.int64))
+        x = torch.randn(rows, spec.columns, **seeded(0))
+        got = cpu_gemm.CpuGemm(spec, packed, torch.float32)(x, torch.ones(rows, dtype=torch.int64))
         torch.testing.assert_close(got, x @ want[1].T)
 
 

@@ -114,11 +114,10 @@ class CpuGemm:
 
 
 def _multiply(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """MKL may run a GEMV on one core. In a batch, each core multiplies the rows that it has just decoded."""
-    if len(x) > 1:
-        return F.linear(x, weights)
+    """MKL spreads a thin GEMM badly. In a batch, each core multiplies the rows that it has just decoded."""
     parts = math.gcd(len(weights), torch.get_num_threads())
-    return torch.bmm(x.expand(parts, -1, -1), weights.unflatten(0, (parts, -1)).mT).view(1, -1)
+    by_part = torch.bmm(x.expand(parts, -1, -1), weights.unflatten(0, (parts, -1)).mT)
+    return by_part.transpose(0, 1).flatten(1)
 
 
 def _are_distinct(experts: torch.Tensor) -> bool:
