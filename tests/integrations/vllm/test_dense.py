@@ -244,6 +244,14 @@ def test_what_leaves_both_to_vllm(change, reason, load, logged, monkeypatch):
     assert line.startswith("briskmoe leaves linear layers to vLLM") and reason in line
 
 
+def test_a_loader_with_other_parameters_still_loads(logged, monkeypatch):
+    monkeypatch.setattr(BaseModelLoader, "load_model", lambda self, config: config)
+    _dense.install()
+    model = torch.nn.Module()
+    assert BaseModelLoader.load_model(None, config=model) is model
+    assert any(each.startswith("briskmoe leaves linear layers to vLLM") for each in logged())
+
+
 def test_an_unmeasured_card_keeps_its_linear_layers(load, logged, monkeypatch):
     monkeypatch.setattr(dense, "is_forced", lambda: False)  # the experts stay forced
     monkeypatch.setattr(dense, "architecture_of", lambda device: "sm_89")

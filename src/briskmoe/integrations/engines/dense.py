@@ -101,12 +101,11 @@ class ShortBatches:
 
     def through_op(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """`run`, in a form that compiles."""
-        # The engines add it after a block FP8 GEMM, where Inductor fuses that into the next kernel.
-        later = bias if self.format == "fp8_block" else None
-        result: torch.Tensor = torch.ops.briskmoe.engine_linear(
-            x, self.linear.weight, bias if later is None else None, self.outputs
-        )
-        return result if later is None else result + later
+        if bias is not None and self.format == "fp8_block":
+            # The engines add it after their GEMM, where Inductor fuses that into the next kernel.
+            return self.through_op(x, None) + bias
+        result: torch.Tensor = torch.ops.briskmoe.engine_linear(x, self.linear.weight, bias, self.outputs)
+        return result
 
     def run(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         if 0 < x.numel() <= self.most_rows * self.inputs and x.shape[-1] == self.inputs:

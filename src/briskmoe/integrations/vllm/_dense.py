@@ -29,10 +29,11 @@ def install() -> None:
     load_model = inspect.unwrap(BaseModelLoader.load_model, stop=lambda each: not hasattr(each, "is_ours"))
 
     @functools.wraps(load_model)
-    def load_and_take(loader: Any, vllm_config: Any, *arguments: Any, **options: Any) -> Any:
-        model = load_model(loader, vllm_config, *arguments, **options)
+    def load_and_take(*arguments: Any, **options: Any) -> Any:
+        model = load_model(*arguments, **options)
         try:
-            take_layers(model, vllm_config.compilation_config)
+            given = inspect.signature(load_model).bind(*arguments, **options).arguments
+            take_layers(model, given["vllm_config"].compilation_config)
         except Exception as error:  # whatever a release has changed, vLLM's own methods still work
             logger.info_once("briskmoe leaves linear layers to vLLM: %s", reason_of(error))
         return model
